@@ -1,0 +1,1 @@
+"""Indices, splits, schedules, sources, batches and datasets."""

@@ -1,0 +1,321 @@
+"""A batch: some items of a dataset, with their components."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from batchflow_lite.data.actions import action
+from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.sources import Column, read_source
+from batchflow_lite.errors import check_names, unknown
+from batchflow_lite.rng import fresh_seed, stream
+
+Value = TypeVar("Value")
+AnyBatch = TypeVar("AnyBatch", bound="Batch")
+
+_MOST_SOURCES_KEPT = 8
+
+
+@dataclass(eq=False)
+class RunContext:
+    """What the batches of one run share."""
+
+    seed: int
+    pipeline: Any = None
+    dataset: Any = None
+    first_batch: int = 0
+    total: int | None = None
+    batch_sizes: tuple[int, ...] = ()
+    #: The error of a step that ran late. It names its own batch, not the one under way when it was raised.
+    deferred_error: Exception | None = None
+    _sources: dict[Any, tuple[Any, dict[str, Column]]] = field(default_factory=dict)
+
+    def read(self, source: Any, dst: Any, declared: tuple[str, ...], index: DatasetIndex) -> dict[str, Column]:
+        """`read_source`, remembered so that an action that loads does not read its source for each batch."""
+        parts = dict(source) if isinstance(source, Mapping) else dict(enumerate(_as_tuple(source)))
+        identity = tuple((name, part if isinstance(part, str) else id(part)) for name, part in parts.items())
+        key = identity, repr(dst), declared, index.root
+        if key not in self._sources:
+            if len(self._sources) == _MOST_SOURCES_KEPT:
+                del self._sources[next(iter(self._sources))]
+            self._sources[key] = parts, read_source(source, dst, declared, index)  # `parts` keeps the ids in use
+        return self._sources[key][1]
+
+
+class _Derived(Generic[Value]):
+    """A property that gives way to a component of the same name, such as a column called `size`."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+        self.__doc__ = compute.__doc__
+
+    def __get__(self, batch: Batch | None, owner: type) -> Value:
+        return self if batch is None else self._compute(batch)  # type: ignore[return-value]
+
+
+class Batch:
+    """Some items of a dataset. Subclasses name their `components` and define `@action` methods.
+
+    A component is an attribute that holds a row for each item. It is the batch's own copy, taken from the
+    dataset when first read, so actions may change it in place.
+    """
+
+    components: tuple[str, ...] = ()
+
+    # Public names belong to users' components, so the library's own state is underscored.
+    _whole: DatasetIndex
+    _positions: np.ndarray
+    _columns: Mapping[str, Column]
+    _run: RunContext
+    _number: int
+    _index: DatasetIndex | None = None
+    _random: np.random.Generator | None = None
+
+    def __init_subclass__(cls) -> None:
+        if not isinstance(cls.components, property):
+            cls.components = _as_names(cls.components)
+
+    def __init__(self, index: Any, dataset: Any = None, pipeline: Any = None, preloaded: Any = None) -> None:
+        self._index = self._whole = index if isinstance(index, DatasetIndex) else DatasetIndex(index)
+        self._positions = self._whole.positions
+        self._run = RunContext(fresh_seed(), pipeline, dataset)
+        self._number = 0
+        self._columns = {} if dataset is None or preloaded is not None else dataset.columns
+        declare(self, tuple(self._columns))
+        take_shadowed(self)
+        if preloaded is not None:
+            Batch.load(self, src=preloaded)
+
+    def __getattr__(self, name: str) -> Any:
+        state = self.__dict__
+        if "_columns" not in state:  # not initialised yet, as while unpickling
+            raise AttributeError(name)
+        column = state["_columns"].get(name)
+        if column is not None:
+            value = state[name] = column.take(state["_positions"])
+            return value
+        if hasattr(type(self), name):  # a property raised AttributeError: show that, not a wrong hint
+            return object.__getattribute__(self, name)
+        if name in self.components:
+            return None
+        known = [*self.components, *(each for each in state if not each.startswith("_"))]
+        raise AttributeError(unknown(f"component of {type(self).__name__}", name, known))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, item: Any) -> Item:
+        """The item with this id (or these ids), whose attributes read and write its rows."""
+        return Item(self, index_of(self).get_pos(item))
+
+    def __setitem__(self, item: Any, values: Sequence[Any]) -> None:
+        row = index_of(self).get_pos(item)
+        for name, value in zip(self.components, values, strict=True):
+            getattr(self, name)[row] = value
+
+    def __iter__(self) -> Iterator[Item]:
+        return (Item(self, row) for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} items: {', '.join(self.components) or 'no components'}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled batch carries its own rows, and not its dataset or pipeline."""
+        index = DatasetIndex(np.unique(index_of(self).indices))
+        index = index.at_root_positions(index.get_pos(index_of(self).indices))
+        own = {name: getattr(self, name) for name in self._columns}
+        run = RunContext(self._run.seed, first_batch=self._run.first_batch, total=self._run.total)
+        place = {"_whole": index, "_index": index, "_positions": index.positions}
+        return self.__dict__ | own | place | {"_columns": {}, "_run": run}
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        shared = ("_whole", "_columns", "_run", "_index")
+        twin.__dict__.update({key: copy.deepcopy(each, memo) for key, each in vars(self).items() if key not in shared})
+        return twin
+
+    @_Derived
+    def index(self) -> DatasetIndex:
+        """The index of this batch's items."""
+        return index_of(self)
+
+    @_Derived
+    def indices(self) -> np.ndarray:
+        """The ids of this batch's items."""
+        return index_of(self).indices
+
+    @_Derived
+    def size(self) -> int:
+        """The number of items."""
+        return len(self._positions)
+
+    @_Derived
+    def iteration(self) -> int:
+        """The batch's number in its run, from 1."""
+        return iteration_of(self)
+
+    @_Derived
+    def random(self) -> np.random.Generator:
+        """A generator of this batch's own, fixed by the run's seed and the batch's number."""
+        return random_of(self)
+
+    @_Derived
+    def pipeline(self) -> Any:
+        """The pipeline that is running this batch."""
+        return self._run.pipeline
+
+    @_Derived
+    def dataset(self) -> Any:
+        """The dataset that this batch came from."""
+        return self._run.dataset
+
+    @_Derived
+    def data(self) -> Any:
+        """The components, as a tuple."""
+        return tuple(getattr(self, name) for name in self.components)
+
+    @_Derived
+    def items(self) -> list[Item]:
+        """The items, in order."""
+        return list(self)
+
+    def get(self, item: Any = None, component: str | None = None) -> Any:
+        """An item, a component, or one item's part of a component."""
+        holder = self if item is None else self[item]
+        return holder if component is None else getattr(holder, component)
+
+    def get_pos(self, *args: Any) -> Any:
+        """The row of an id in this batch: `get_pos(id)`, or BatchFlow's `get_pos(data, component, id)`."""
+        return index_of(self).get_pos(args[-1])
+
+    @action(pure=True)
+    def add_components(self, components: str | Sequence[str], init: Any = None) -> Self:
+        """Add components to this batch, with `init` as their values."""
+        names = _as_names(components)
+        values = [init] * len(names) if init is None or isinstance(components, str) else init
+        if len(values) != len(names):
+            raise ValueError(f"Expected a value for each of {names}, found {len(values)} values.")
+        for name, value in zip(names, values, strict=True):
+            if name in self.components or name in self.__dict__ or hasattr(type(self), name):
+                raise ValueError(f"The batch already has a component or an attribute called {name!r}.")
+            set_component(self, name, copy.deepcopy(value))
+        return self
+
+    @action(pure=True)
+    def load(self, src: Any = None, fmt: str | None = None, dst: Any = None, components: Any = None) -> Self:
+        """Take this batch's rows from arrays, a tuple or dict of them, a DataFrame or a `.npy` file.
+
+        `dst`, or `components`, names the components to fill. By default they are those of the batch class.
+        """
+        return attach(self, load_columns(self._run, type(self), self._whole, src, fmt, dst, components))
+
+    @action(pure=True)
+    def do_nothing(self, *args: Any, **kwargs: Any) -> Self:
+        """An empty step."""
+        return self
+
+
+class Item:
+    """One item of a batch. Its attributes read and write its rows of the batch's components."""
+
+    _batch: Batch
+    _row: Any
+
+    def __init__(self, batch: Batch, row: Any) -> None:
+        self.__dict__.update(_batch=batch, _row=row)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        values = getattr(self._batch, name)
+        return None if values is None else values[self._row]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        getattr(self._batch, name)[self._row] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, name) for name in self._batch.components)
+
+    def __repr__(self) -> str:
+        return f"Item({', '.join(f'{name}={getattr(self, name)!r}' for name in self._batch.components)})"
+
+
+def load_columns(
+    run: RunContext,
+    batch_class: type[Batch],
+    index: DatasetIndex,
+    src: Any = None,
+    fmt: str | None = None,
+    dst: Any = None,
+    components: Any = None,
+) -> dict[str, Column]:
+    """The columns that `Batch.load` takes rows from."""
+    if src is None:
+        raise TypeError("Give `load` a source: load(src=...).")
+    if dst is not None and components is not None:
+        raise TypeError("`dst` and `components` mean the same: give one.")
+    check_names("format", [] if fmt is None else [fmt], ["npy"])
+    return run.read(src, components if dst is None else dst, batch_class.components, index)
+
+
+def attach(batch: AnyBatch, columns: Mapping[str, Column]) -> AnyBatch:
+    """Fill components with the batch's rows of these columns."""
+    for name, column in columns.items():
+        set_component(batch, name, column.take(batch._positions))
+    return batch
+
+
+def set_component(batch: Batch, name: str, value: Any) -> None:
+    """Set an attribute, and list it among the components."""
+    setattr(batch, name, value)
+    if name not in batch.components:
+        declare(batch, (name,))
+
+
+def declare(batch: Batch, names: tuple[str, ...]) -> None:
+    """List these names among the components."""
+    if reserved := [name for name in names if name in Batch.__annotations__]:
+        raise ValueError(f"A component cannot be called {reserved[0]!r}: batches use that name themselves.")
+    batch.components = tuple(dict.fromkeys((*batch.components, *names)))
+
+
+def take_shadowed(batch: Batch) -> None:
+    """Load now the columns that class attributes hide from `__getattr__`."""
+    attach(batch, {name: column for name, column in batch._columns.items() if hasattr(type(batch), name)})
+
+
+def index_of(batch: Batch) -> DatasetIndex:
+    """`batch.index`, whatever its components are called."""
+    if batch._index is None:
+        batch._index = batch._whole.at_root_positions(batch._positions)
+    return batch._index
+
+
+def random_of(batch: Batch) -> np.random.Generator:
+    """`batch.random`, whatever its components are called."""
+    if batch._random is None:
+        batch._random = stream(batch._run.seed, "batch", batch._number)
+    return batch._random
+
+
+def iteration_of(batch: Batch) -> int:
+    """`batch.iteration`, whatever its components are called."""
+    return batch._number - batch._run.first_batch + 1
+
+
+def _as_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _as_tuple(source: Any) -> tuple[Any, ...]:
+    return source if isinstance(source, tuple) else (source,)

@@ -1,0 +1,127 @@
+"""A dataset: an index, a batch class, and perhaps the data."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.sources import Column, as_array, read_source
+from batchflow_lite.data.splits import Splittable
+from batchflow_lite.errors import check_names, nearest
+
+if TYPE_CHECKING:
+    from batchflow_lite.pipeline import Pipeline
+
+
+class Dataset(Splittable):
+    """Items to be split into batches.
+
+    Args:
+        index: A size, a sequence of unique ids, or a `DatasetIndex`.
+        batch_class: The class of its batches.
+        preloaded: Data for every batch, in any form that `Batch.load` takes. It is never changed.
+        attributes: Anything else to keep on the dataset and its parts, for `D('name')`.
+    """
+
+    def __init__(self, index: Any, batch_class: type[Batch] = Batch, preloaded: Any = None, **attributes: Any) -> None:
+        if not (isinstance(batch_class, type) and issubclass(batch_class, Batch)):
+            raise TypeError(f"Expected a subclass of Batch as `batch_class`, found {batch_class!r}.")
+        for name in attributes:
+            if match := nearest(name, ["batch_class", "preloaded"], cutoff=0.8):
+                raise TypeError(f"Unknown argument {name!r}. Did you mean {match[0]!r}?")
+        self.index = index if isinstance(index, DatasetIndex) else DatasetIndex(index)
+        self.batch_class = batch_class
+        self.preloaded = preloaded
+        self.columns: dict[str, Column] = {}
+        if preloaded is not None:
+            self.columns = read_source(preloaded, None, batch_class.components, self.index)
+        self._own_pipeline: Pipeline | None = None
+        self._forget_parts()
+        self.__dict__.update(attributes)
+
+    @classmethod
+    def from_arrays(cls, /, *, batch_class: type[Batch] = Batch, **arrays: Any) -> Self:
+        """A dataset with a component for each named array. Its ids are the row numbers."""
+        if not arrays:
+            raise TypeError("Name at least one array: Dataset.from_arrays(features=x, labels=y).")
+        name, first = next(iter(arrays.items()))
+        arrays[name] = first if hasattr(first, "iloc") else as_array(name, first)
+        dataset = cls(len(arrays[name]), batch_class)
+        dataset.preloaded = arrays
+        dataset.columns = read_source(arrays, list(arrays), (), dataset.index)
+        return dataset
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The ids of the items."""
+        return self.index.indices
+
+    @property
+    def size(self) -> int:
+        """The number of items."""
+        return len(self.index)
+
+    @property
+    def p(self) -> Pipeline:
+        """A new, empty pipeline on this dataset."""
+        return self.pipeline()
+
+    def pipeline(self, config: Any = None) -> Pipeline:
+        """A new, empty pipeline on this dataset, with a config."""
+        from batchflow_lite.pipeline import Pipeline
+
+        return Pipeline(self, config)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __repr__(self) -> str:
+        components = ", ".join(dict.fromkeys((*self.batch_class.components, *self.columns))) or "no components"
+        return f"<{type(self).__name__} of {len(self)} items: {components}>"
+
+    def create_subset(self, ids: Any) -> Self:
+        """The dataset of these ids. It shares this one's data."""
+        return self._with_index(self.index.create_subset(ids))
+
+    def create_batch(self, ids: Any, pos: bool = False) -> Batch:
+        """The batch of these ids, or with `pos=True` of the items at these positions."""
+        ids = ids.indices if isinstance(ids, DatasetIndex) else ids
+        positions = np.atleast_1d(self.index.positions[ids if pos else self.index.get_pos(ids)])
+        return self.batch_class(self.index.at_root_positions(positions), dataset=self)
+
+    def gen_batch(self, *args: Any, **options: Any) -> Iterator[Batch]:
+        """Yield batches. See `Pipeline.gen_batch`."""
+        return self._iterating().gen_batch(*args, **options)
+
+    def next_batch(self, *args: Any, **options: Any) -> Batch:
+        """The next batch. See `Pipeline.next_batch`."""
+        return self._iterating().next_batch(*args, **options)
+
+    def reset(self, what: str = "iter") -> None:
+        """Start `gen_batch` and `next_batch` from the beginning."""
+        self._iterating().reset(what)
+
+    def _iterating(self) -> Pipeline:
+        if self._own_pipeline is None:
+            self._own_pipeline = self.p
+        return self._own_pipeline
+
+    def _subset_at(self, positions: np.ndarray) -> Self:
+        return self._with_index(self.index._subset_at(positions))
+
+    def _with_index(self, index: DatasetIndex) -> Self:
+        subset = copy.copy(self)
+        subset.index, subset._own_pipeline = index, None
+        subset._forget_parts()
+        return subset
+
+    def _labels(self, labels: Any, option: str) -> np.ndarray:
+        if isinstance(labels, str):
+            check_names("component", [labels], self.columns)
+            return self.columns[labels].take(self.index.positions)
+        return self.index._labels(labels, option)

@@ -1,0 +1,168 @@
+"""The ids of a dataset's items."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from batchflow_lite.data.splits import Splittable
+from batchflow_lite.errors import UnknownNameError
+
+
+class DatasetIndex(Splittable):
+    """Unique ids in a fixed order: `DatasetIndex(1000)` or `DatasetIndex(['a', 'b'])`.
+
+    A subclass overrides `build_index`, which receives the constructor's arguments and returns the ids.
+    Subsets keep the subclass and its attributes.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        built = self.build_index(*args, **kwargs)
+        if isinstance(built, DatasetIndex):
+            self._become(built.root, built.positions)
+            return
+        #: Whether the index was made from a size, so that its ids are row numbers.
+        self.numbers_rows = isinstance(built, int | np.integer) and not isinstance(built, bool)
+        if self.numbers_rows and built < 0:
+            raise ValueError(f"Expected a size of zero or more, found {built}.")
+        self._ids = _read_only(np.arange(built) if self.numbers_rows else _unique_ids(built))
+        self._become(None, self._ids if self.numbers_rows else np.arange(len(self._ids)))
+
+    def _become(self, root: DatasetIndex | None, positions: np.ndarray) -> None:
+        self._root = root
+        #: Where each item stands in `root`.
+        self.positions = positions
+        self._indices: np.ndarray | None = None
+        self._lookup: dict[Any, int] | None = None
+        self._forget_parts()
+
+    @staticmethod
+    def build_index(*args: Any, **kwargs: Any) -> Any:
+        """Return a size or the ids."""
+        given = (*args, *kwargs.values())
+        if len(given) != 1:
+            raise TypeError(f"Expected a size or a sequence of ids, found {len(given)} arguments.")
+        return given[0]
+
+    @classmethod
+    def concat(cls, *indices: DatasetIndex) -> DatasetIndex:
+        """One index with the items of all, which must not overlap."""
+        joined = DatasetIndex(np.concatenate([index.indices for index in indices]))
+        if all(index.root is indices[0].root for index in indices):
+            return indices[0].root.create_subset(joined)
+        return joined
+
+    @property
+    def root(self) -> DatasetIndex:
+        """The whole index that this one is a subset of. Sources have a row for each of its items."""
+        return self if self._root is None else self._root
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The ids, as a read-only array."""
+        if self._indices is None:
+            self._indices = self._ids if self._root is None else _read_only(self._root._ids[self.positions])
+        return self._indices
+
+    @property
+    def index(self) -> np.ndarray:
+        """The same as `indices`."""
+        return self.indices
+
+    @property
+    def size(self) -> int:
+        """The number of items."""
+        return len(self.positions)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __add__(self, other: DatasetIndex) -> DatasetIndex:
+        return self.concat(self, other)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({np.array2string(self.indices, separator=', ', threshold=10)})"
+
+    def get_pos(self, ids: Any) -> Any:
+        """The position of an id in this index, or an array of positions for a list, an array or a slice of ids."""
+        if isinstance(ids, slice):
+            start, stop = (None if end is None else self.get_pos(end) for end in (ids.start, ids.stop))
+            return np.arange(len(self))[start : stop : ids.step]
+        if isinstance(ids, tuple) or not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
+            return int(self._positions_of(_as_ids([ids]))[0])
+        return self._positions_of(_as_ids(ids))
+
+    def subset_by_pos(self, positions: Any) -> np.ndarray:
+        """The ids at these positions."""
+        return np.asarray(self.indices[positions])
+
+    def create_subset(self, ids: Any) -> Self:
+        """The index of these ids, in the order given."""
+        wanted = _unique_ids(ids.indices if isinstance(ids, DatasetIndex) else ids)
+        return self._subset_at(self._positions_of(wanted))
+
+    def at_root_positions(self, positions: np.ndarray) -> Self:
+        """The items at these positions of `root`, unchecked: a batch drawn with replacement repeats some."""
+        subset = object.__new__(type(self))
+        subset.__dict__.update(self.__dict__)
+        subset._become(self.root, positions)
+        return subset
+
+    def _subset_at(self, positions: np.ndarray) -> Self:
+        return self.at_root_positions(self.positions[positions])
+
+    def _labels(self, labels: Any, option: str) -> np.ndarray:
+        values = np.asarray(labels)
+        if values.ndim and len(values) == len(self):
+            return values
+        if values.ndim and len(values) == len(self.root):
+            return np.asarray(values[self.positions])
+        found = len(values) if values.ndim else repr(labels)
+        raise ValueError(f"Expected one `{option}` value for each of the {len(self)} items, found {found}.")
+
+    def _positions_of(self, ids: np.ndarray) -> np.ndarray:
+        if self._root is None and self.numbers_rows and ids.dtype.kind in "iu":
+            found = np.where(ids < len(self), ids.astype(np.intp), -1)
+        else:
+            if self._lookup is None:
+                self._lookup = dict(zip(self.indices.tolist(), range(len(self)), strict=True))
+            comparable = ids.astype(self.indices.dtype) if ids.dtype.kind == self.indices.dtype.kind == "M" else ids
+            found = np.array([self._lookup.get(each, -1) for each in comparable.tolist()], np.intp)
+        if (found < 0).any():
+            raise UnknownNameError(f"The index has no item with id {ids[found < 0].tolist()[0]!r}.")
+        return found
+
+
+def _as_ids(ids: Any) -> np.ndarray:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise TypeError(f"Expected a size or a sequence of ids, found {ids!r}.")
+    if hasattr(ids, "__array__"):
+        return np.array(ids)
+    items = list(ids)
+    kinds = set(map(type, items))
+    if len(kinds) > 1 or tuple in kinds:  # NumPy would turn 1 into '1', and tuples into a second axis
+        numbers = all(issubclass(kind, int | np.integer) for kind in kinds)
+        return np.fromiter(items, np.int64 if numbers else object, len(items))
+    return np.array(items)
+
+
+def _unique_ids(given: Any) -> np.ndarray:
+    ids = _as_ids(given)
+    if ids.ndim != 1:
+        raise ValueError(f"Expected a flat sequence of ids, found an array of shape {ids.shape}.")
+    if ids.dtype.kind in "iu":
+        ordered = np.sort(ids)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]][:1].tolist()
+    else:
+        seen: set[Any] = set()
+        repeated = [each for each in ids.tolist() if each in seen or seen.add(each)]  # type: ignore[func-returns-value]
+    if repeated:
+        raise ValueError(f"Ids must be unique, but the id {repeated[0]!r} is a duplicate.")
+    return ids
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,96 @@
+"""Making batches in the run loop, without the checks that users' own calls need."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch, RunContext, take_shadowed
+
+if TYPE_CHECKING:
+    from batchflow_lite.data.dataset import Dataset
+
+#: Makes the batch with this number from positions in the root index.
+BatchMaker = Callable[[np.ndarray, int], Batch]
+
+
+def has_own_constructor(batch_class: type[Batch]) -> bool:
+    """Whether making a batch of this class runs users' code."""
+    return batch_class.__init__ is not Batch.__init__
+
+
+def batch_maker(dataset: Dataset, run: RunContext) -> BatchMaker:
+    """The fastest way to make this dataset's batches."""
+    batch_class, index, columns = dataset.batch_class, dataset.index, dataset.columns
+
+    def construct(positions: np.ndarray, number: int) -> Batch:
+        batch = batch_class(index.at_root_positions(positions), dataset=dataset, pipeline=run.pipeline)
+        return enrol(batch, run, number)
+
+    if has_own_constructor(batch_class):
+        return construct
+
+    components = tuple(dict.fromkeys((*batch_class.components, *columns)))
+    shared = {"_whole": index, "_columns": columns, "_run": run, "components": components}
+    has_shadowed = any(hasattr(batch_class, name) for name in columns)
+    new = object.__new__
+
+    def make(positions: np.ndarray, number: int) -> Batch:
+        batch = new(batch_class)
+        batch.__dict__ = {**shared, "_positions": positions, "_number": number}
+        if has_shadowed:
+            take_shadowed(batch)
+        return batch
+
+    return make
+
+
+def enrol(batch: Batch, run: RunContext, number: int) -> Batch:
+    """Make a batch from elsewhere the one with this number in a run."""
+    batch._run, batch._number, batch._random = run, number, None
+    return batch
+
+
+def succeed(new: Batch, old: Batch) -> Batch:
+    """Let a batch that an action returned take the place of the one that it was given."""
+    new._run, new._number, new._random = old._run, old._number, old._random
+    return new
+
+
+def snapshot(batch: Batch, names: Iterable[str]) -> tuple[Batch, int]:
+    """A batch of the same items with copies of these components alone, and their size in bytes."""
+    components, size = {}, 0
+    for name in names:
+        if _is_stored(batch, name):
+            value = getattr(batch, name)
+            components[name] = value.copy() if type(value) is np.ndarray else copy.deepcopy(value)
+            size += getattr(value, "nbytes", 0)
+    return _bare(batch, batch._positions, batch._number, components), size
+
+
+def cut(joined: Batch, names: Iterable[str], rows: slice, step: int) -> Batch:
+    """The batch at `rows` of several that were made as one, with these components alone."""
+    components = {name: getattr(joined, name)[rows] for name in names if _is_stored(joined, name)}
+    return _bare(joined, joined._positions[rows], joined._number + step, components)
+
+
+def _is_stored(batch: Batch, name: str) -> bool:
+    """Not for `size` or `indices`, which a batch works out, nor for a missing name, which its reader reports."""
+    return name in batch.__dict__ or name in batch._columns
+
+
+def _bare(like: Batch, positions: np.ndarray, number: int, components: Mapping[str, Any]) -> Batch:
+    batch = object.__new__(type(like))
+    batch.__dict__ = {
+        **components,
+        "components": like.components,
+        "_whole": like._whole,
+        "_columns": {},
+        "_run": like._run,
+        "_positions": positions,
+        "_number": number,
+    }
+    return batch

@@ -1,0 +1,1 @@
+"""What people look at: progress bars and plots. Everything here takes plain values."""

@@ -1,0 +1,318 @@
+"""The lettered expressions: `B`, `V`, `C`, `D`, `F`, `R`, `I`, `M` and `W`."""
+
+from __future__ import annotations
+
+import copy as copying
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch, iteration_of, random_of, set_component
+from batchflow_lite.errors import UnknownNameError, check_names, unknown
+from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Scope, Writer
+from batchflow_lite.expressions.modes import COMBINE, MERGE, read_mode
+from batchflow_lite.expressions.tree import Call, Expression, Operation, describe, describe_arguments
+from batchflow_lite.rng import as_seed, stream
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Place(Expression):
+    """Something with a name in a batch, pipeline or dataset."""
+
+    _letter: ClassVar[str]
+
+    _name: Any = None
+    _mode: str = "w"
+    #: Another pipeline to look in.
+    _pipeline: Any = None
+
+    def _locate(self, binder: Binder, noted_in: set[tuple[str, Any]]) -> tuple[Scope, Any]:
+        name = binder.fixed(self._name, f"The name in {self!r}")
+        noted_in.add((self._letter, name))
+        if self._pipeline is None:
+            return binder.scope, name
+        binder.effects.opaque = True
+        return binder.fixed(self._pipeline, f"The pipeline in {self!r}")._state, name
+
+    def __repr__(self) -> str:
+        name = "" if self._name is None else describe(self._name)
+        return f"{self._letter}({name})" if self._mode == "w" else f"{self._letter}({name}, mode={self._mode!r})"
+
+
+class Component(Place):
+    _letter = "B"
+
+    def _reader(self, binder: Binder) -> Reader:
+        _, name = self._locate(binder, binder.effects.reads)
+        if name is None:
+            binder.effects.ordered = True
+            return lambda batch: batch
+        self._note_properties(binder, name)
+        return attrgetter(name) if "." not in name else lambda batch: getattr(batch, name)
+
+    def _writer(self, binder: Binder) -> Writer:
+        _, name = self._locate(binder, binder.effects.writes)
+        if name is None:
+            return super()._writer(binder)
+        self._note_properties(binder, name)
+        if self._mode == "w":
+            return lambda batch, value: set_component(batch, name, value)
+        binder.effects.reads.add(("B", name))
+        combine = COMBINE[self._mode]
+        return lambda batch, value: set_component(batch, name, combine(getattr(batch, name, None), value))
+
+    @staticmethod
+    def _note_properties(binder: Binder, name: str) -> None:
+        if hasattr(binder.batch_class, name) and name not in ("size", "indices", "index", "iteration"):
+            binder.effects.opaque = True
+
+
+class Variable(Place):
+    _letter = "V"
+
+    def _reader(self, binder: Binder) -> Reader:
+        scope, name = self._locate(binder, binder.effects.reads)
+        read = scope.variables.reader(name)
+        return lambda batch: read()
+
+    def _writer(self, binder: Binder) -> Writer:
+        scope, name = self._locate(binder, binder.effects.writes)
+        write = scope.variables.writer(name, self._mode)
+        return lambda batch, value: write(value)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Option(Place):
+    _letter = "C"
+
+    #: Empty, or the one default.
+    _default: tuple[Any, ...] = ()
+
+    def _reader(self, binder: Binder) -> Reader:
+        scope, name = self._locate(binder, binder.effects.reads)
+        if name is None:
+            return lambda batch: scope.config
+        if not self._default:
+            return lambda batch: scope.config[name]
+        default = binder.reader(self._default[0])
+        return lambda batch: scope.config[name] if name in scope.config else default(batch)
+
+    def _writer(self, binder: Binder) -> Writer:
+        scope, name = self._locate(binder, binder.effects.writes)
+        combine = COMBINE[self._mode]
+        # The copy keeps the change from other pipelines, whose configs share their leaves with this one.
+        return lambda batch, value: scope.config.__setitem__(name, combine(copying.copy(scope.config.get(name)), value))
+
+
+class DatasetAttribute(Place):
+    _letter = "D"
+
+    def _reader(self, binder: Binder) -> Reader:
+        scope, name = self._locate(binder, binder.effects.reads)
+
+        def read(batch: Batch) -> Any:
+            dataset = batch._run.dataset if scope.dataset is None else scope.dataset
+            if name is not None and not hasattr(dataset, name):
+                raise AttributeError(unknown("dataset attribute", name, dir(dataset)))
+            return dataset if name is None else getattr(dataset, name)
+
+        return read
+
+    def _writer(self, binder: Binder) -> Writer:
+        scope, name = self._locate(binder, binder.effects.writes)
+        combine = COMBINE[self._mode]
+        return lambda batch, value: setattr(scope.dataset, name, combine(getattr(scope.dataset, name, None), value))
+
+
+class NamedModel(Place):
+    _letter = "M"
+
+    def _reader(self, binder: Binder) -> Reader:
+        scope, name = self._locate(binder, binder.effects.reads)
+        binder.effects.opaque = True
+        return lambda batch: scope.model(name)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Copy(Expression):
+    _original: Expression
+
+    def _reader(self, binder: Binder) -> Reader:
+        read = binder.reader(self._original)
+        return lambda batch: copying.deepcopy(read(batch))
+
+    def __repr__(self) -> str:
+        return f"copy({self._original!r})"
+
+
+class Letter(Bindable):
+    """Makes places: `V('loss')` and `V.loss` are the same, and a bare `B` is `B()`."""
+
+    def __init__(self, make: Callable[..., Expression]) -> None:
+        self._make = make
+        self.__doc__ = make.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Expression:
+        return self._make(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Expression:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._make(name)
+
+    def _reader(self, binder: Binder) -> Reader:
+        return binder.reader(self._make())
+
+    def __reduce__(self) -> str:
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return self._make.__name__
+
+
+@Letter
+def B(name: Any = None, mode: str = "w", copy: bool = False) -> Expression:
+    """A component or attribute of the batch, or with no name the batch itself."""
+    place = Component(name, read_mode(mode))
+    return Copy(place) if copy else place
+
+
+@Letter
+def V(name: Any, mode: str = "w", *, pipeline: Any = None) -> Expression:
+    """A pipeline variable. `mode` says how a value is stored: 'w'rite, 'a'ppend, 'e'xtend or 'u'pdate."""
+    return Variable(name, read_mode(mode), pipeline)
+
+
+@Letter
+def C(name: Any = None, mode: str = "w", *, pipeline: Any = None, **default: Any) -> Expression:
+    """A value of the pipeline's config, perhaps with a `default=`, or with no name the whole config."""
+    check_names("argument", default, ["default"])
+    return Option(name, read_mode(mode), pipeline, tuple(default.values()))
+
+
+@Letter
+def D(name: Any = None, mode: str = "w") -> Expression:
+    """An attribute of the dataset, or with no name the dataset itself."""
+    return DatasetAttribute(name, read_mode(mode))
+
+
+@Letter
+def M(name: Any, *, pipeline: Any = None) -> Expression:
+    """A model of the pipeline."""
+    return NamedModel(name, "w", pipeline)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class F(Expression):
+    """A call: `F(f)` gives `f()`, and `F(f)(B(), 1)` gives `f(batch, 1)`."""
+
+    _function: Any
+
+    def __post_init__(self) -> None:
+        if not callable(self._function):
+            raise TypeError(f"Expected a function in F(...), found {self._function!r}.")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Expression:
+        return Call(self._function, args, kwargs)
+
+    def _reader(self, binder: Binder) -> Reader:
+        return binder.reader(self())
+
+    def __repr__(self) -> str:
+        return f"F({describe(self._function)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class W(Expression):
+    """Passes an expression to an action as it is, for the action to `get` or `set`."""
+
+    _wrapped: Any
+
+    def _reader(self, binder: Binder) -> Reader:
+        return lambda batch: self._wrapped
+
+    def _writer(self, binder: Binder) -> Writer:
+        return binder.writer(self._wrapped)
+
+    def __repr__(self) -> str:
+        return f"W({describe(self._wrapped)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Draw(Expression):
+    _distribution: str
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
+    _seed: int | None
+
+    def _reader(self, binder: Binder) -> Reader:
+        check_names("distribution", [self._distribution], _DISTRIBUTIONS)
+        draw, seed = getattr(np.random.Generator, self._distribution), self._seed
+        call = binder.caller(self._args, self._kwargs)
+        binder.effects.ordered = True
+        if seed is None:
+            return lambda batch: call(draw, batch, random_of(batch))
+        return lambda batch: call(draw, batch, stream(seed, "draw", batch._number))
+
+    def __repr__(self) -> str:
+        return f"R({describe_arguments((self._distribution, *self._args), self._kwargs)})"
+
+
+_DISTRIBUTIONS = frozenset(name for name in vars(np.random.Generator) if not name.startswith("_"))
+
+
+def R(distribution: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Expression:
+    """A random value: a NumPy distribution, as in `R('normal', 0, 1, size=B.size)`, or one of a list."""
+    if not isinstance(distribution, str):
+        distribution, args = "choice", (distribution, *args)
+    distribution = "integers" if distribution == "randint" else distribution
+    check_names("distribution", [distribution], _DISTRIBUTIONS)
+    return Draw(distribution, args, kwargs, None if seed is None else as_seed(seed))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iteration(Expression):
+    _kind: str
+
+    def _reader(self, binder: Binder) -> Reader:
+        binder.effects.reads.add(("I", self._kind))
+        if self._kind == "current":
+            return iteration_of
+        if self._kind == "ratio":
+            return lambda batch: iteration_of(batch) / self._total(batch)
+        return self._total
+
+    def _total(self, batch: Batch) -> int:
+        if batch._run.total is None:
+            raise ValueError(f"{self!r} needs the length of the run: give `n_epochs` or `n_iters`.")
+        return batch._run.total
+
+    def __repr__(self) -> str:
+        return f"I({self._kind!r})"
+
+
+def I(kind: str = "current") -> Expression:  # noqa: E743
+    """The batch's number in the run, from 1 (`'current'`), the run's length (`'total'`), or their `'ratio'`."""
+    kinds = {"current": "current", "total": "total", "maximum": "total", "ratio": "ratio"}
+    for word, meaning in kinds.items():
+        if kind and word.startswith(kind):
+            return Iteration(meaning)
+    raise UnknownNameError(unknown("kind of iteration count", kind, kinds))
+
+
+def merging(target: Any) -> Any:
+    """`target`, with the modes that accumulate made to merge."""
+    return replace(target, _mode=MERGE) if isinstance(target, Place) and target._mode in ("a", "u") else target
+
+
+def is_rowwise(value: Any) -> bool:
+    """Whether each row of the value depends on that row of one component alone, as in `B.pixels / 255`."""
+    if isinstance(value, tuple | dict):
+        return all(map(is_rowwise, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, Operation) and value._name != "matmul":
+        varying = [each for each in value._operands if not isinstance(each, int | float)]
+        return len(varying) == 1 and is_rowwise(varying[0])
+    return isinstance(value, Component) and isinstance(value._name, str) and not hasattr(Batch, value._name)

@@ -1,0 +1,102 @@
+"""What all metrics share: merging, and evaluation by name."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from batchflow_lite.errors import ItemError, check_names
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def metric(*aliases: str) -> Callable[[Method], Method]:
+    """Give a metric's method other names for `evaluate`."""
+
+    def mark(method: Method) -> Method:
+        method.aliases = aliases  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
+class Metrics(ABC):
+    """Scores of predictions against targets. Each public method of a subclass is a metric."""
+
+    _names: ClassVar[dict[str, str]] = {}
+
+    def __init_subclass__(cls) -> None:
+        methods = {name: each for name, each in vars(cls).items() if inspect.isfunction(each)}
+        public = [name for name in methods if not name.startswith(("_", "plot")) and not hasattr(Metrics, name)]
+        own = {alias: name for name in public for alias in (name, *getattr(methods[name], "aliases", ()))}
+        cls._names = cls._names | own
+
+    @abstractmethod
+    def update(self, other: Self) -> None:
+        """Count the items of `other` too."""
+
+    def append(self, other: Self) -> None:
+        """The same as `update`."""
+        self.update(other)
+
+    def __add__(self, other: Self) -> Self:
+        total = copy.deepcopy(self)
+        total.update(other)
+        return total
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def evaluate(self, metrics: str | Sequence[str], agg: str = "mean", **options: Any) -> Any:
+        """One metric's value, or a dict for a list of names. Each metric gets the options that it takes.
+
+        `agg` is for BatchFlow's programs: a metric is always over all the items together.
+        """
+        names = [metrics] if isinstance(metrics, str) else metrics
+        check_names("metric", names, self._names)
+        check_names("aggregation", [agg], ["mean"])
+        methods = {name: getattr(self, self._names[name]) for name in names}
+        takes = {name: inspect.signature(method).parameters for name, method in methods.items()}
+        known = {
+            option for name in self._names.values() for option in inspect.signature(getattr(self, name)).parameters
+        }
+        check_names("metric option", options, known)
+        values = {
+            name: method(**{option: value for option, value in options.items() if option in takes[name]})
+            for name, method in methods.items()
+        }
+        return values[metrics] if isinstance(metrics, str) else values
+
+    def _check_mergeable(self, other: Any) -> None:
+        if not isinstance(other, type(self)):
+            raise TypeError(f"Cannot merge {type(other).__name__} into {type(self).__name__}.")
+
+
+def refuse_items(bad: np.ndarray, values: np.ndarray, problem: str) -> None:
+    """Raise `ItemError` for the first item with a `bad` value. `problem` has `{}` where the value goes."""
+    if bad.any():
+        where = np.unravel_index(bad.argmax(), bad.shape)
+        raise ItemError(problem.format(values[where]), int(where[0]))
+
+
+def as_items(values: Any, role: str) -> np.ndarray:
+    """An array with a row for each item."""
+    array = np.asarray(values)
+    if array.ndim == 0:
+        raise ValueError(f"Expected an array with a row for each item as `{role}`, found {values!r}.")
+    return array
+
+
+def match_shapes(targets: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+    """`targets` in the shape of `predictions`. They may differ only by axes of length one."""
+    if targets.shape == predictions.shape:
+        return targets
+    long_axes = [[len(each), *(size for size in each.shape[1:] if size != 1)] for each in (targets, predictions)]
+    if long_axes[0] != long_axes[1]:
+        raise ValueError(f"Targets of shape {targets.shape} do not match predictions of shape {predictions.shape}.")
+    return targets.reshape(predictions.shape)

@@ -1,0 +1,191 @@
+"""Classification metrics, from counts of each pair of true and predicted label."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from batchflow_lite.errors import check_names
+from batchflow_lite.models.metrics.base import Metrics, metric
+from batchflow_lite.models.metrics.labels import read_labels
+
+#: Labels are counted in lots of about this many, which is far faster than batch by batch.
+_LOT = 4096
+
+
+class _Counts(NamedTuple):
+    """For each class against the rest."""
+
+    tp: Any
+    fp: Any
+    fn: Any
+    tn: Any
+
+
+def _count(name: str, formula: Callable[[_Counts], Any]) -> Callable[..., Any]:
+    def method(self: ClassificationMetrics, label: Any = None) -> Any:
+        values = formula(self._counts()).astype(np.int64)
+        row = self._row_of(label, or_positive=True)
+        return values if row is None else int(values[row])
+
+    method.__doc__ = f"The number of {name}: for class 1 of two classes, for `label`, or else for each class."
+    return method
+
+
+def _rate(formula: Callable[[_Counts], tuple[Any, Any]], *aliases: str, undefined: float = 0.0) -> Callable[..., Any]:
+    @metric(*aliases)
+    def method(self: ClassificationMetrics, label: Any = None, multiclass: str | None = "auto") -> Any:
+        """A rate for one class, averaged as `multiclass` says, or for each class with `multiclass=None`."""
+        check_names("multiclass average", [multiclass], ("auto", "macro", "mean", "micro", "weighted", None))
+        counts = self._counts()
+        if multiclass == "micro" and label is None:
+            return float(_divide(*formula(_Counts(*map(np.sum, counts))), undefined))
+        rates = _divide(*formula(counts), undefined)
+        row = self._row_of(label, or_positive=multiclass == "auto")
+        if row is not None:
+            return float(rates[row])
+        if multiclass is None:
+            return rates
+        present = (counts.tp + counts.fp + counts.fn > 0) | self._has_stated_classes
+        weights = (counts.tp + counts.fn)[present] if multiclass == "weighted" else None
+        return float(np.average(rates[present], weights=weights))
+
+    return method
+
+
+def _divide(above: Any, below: Any, undefined: float) -> Any:
+    return np.divide(above, below, out=np.full(np.shape(above), undefined), where=below != 0)
+
+
+class ClassificationMetrics(Metrics):
+    """Accuracy, precision, recall and the rest. They equal scikit-learn's with `zero_division=0`.
+
+    Args:
+        targets: Labels, or one-hot rows.
+        predictions: Probabilities, logits or labels.
+        fmt: What `predictions` are: `'proba'`, `'logits'` or `'labels'`.
+        num_classes: The classes are `0 ... num_classes - 1`, and averages cover all of them.
+            By default averages cover the classes that occur.
+        axis: The axis of the classes. Without one, or if its length is 1, scores are for class 1 of two.
+        threshold: The least probability at which class 1 of two is predicted.
+    """
+
+    def __init__(
+        self,
+        targets: Any,
+        predictions: Any,
+        fmt: str = "proba",
+        num_classes: int | None = None,
+        axis: int | None = None,
+        threshold: float = 0.5,
+    ) -> None:
+        true, predicted, self._num_classes = read_labels(targets, predictions, fmt, axis, threshold, num_classes)
+        self._has_stated_classes = num_classes is not None
+        self._pairs: Counter[tuple[Any, Any]] = Counter()
+        self._uncounted: list[tuple[np.ndarray, np.ndarray]] = []
+        self._uncounted_size = 0
+        self._add([(true.ravel(), predicted.ravel())], true.size)
+
+    def update(self, other: Self) -> None:
+        self._check_mergeable(other)
+        if None not in (self._num_classes, other._num_classes) and self._num_classes != other._num_classes:
+            raise ValueError(f"Cannot merge metrics of {other._num_classes} classes into {self._num_classes}.")
+        self._num_classes = self._num_classes or other._num_classes
+        if other._pairs:
+            self._pairs.update(other._pairs)
+        self._add(other._uncounted, other._uncounted_size)
+
+    def __repr__(self) -> str:
+        items = self.total_population()
+        return (
+            f"<{type(self).__name__} of {items} items in {len(self.classes)} classes: accuracy {self.accuracy():.4g}>"
+        )
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels, in the order of per-class results and of the confusion matrix."""
+        seen = {label for pair in self._counted() for label in pair}
+        classes = np.array(sorted(seen.union(range(self._num_classes or 0))))
+        return np.arange(2) if seen <= {0, 1} and self._num_classes is None else classes
+
+    @property
+    def confusion_matrix(self) -> np.ndarray:
+        """Counts with a row for each true class and a column for each predicted one."""
+        true, predicted, counts = self._cells()
+        matrix = np.zeros((len(self.classes),) * 2, np.int64)
+        matrix[true, predicted] = counts
+        return matrix
+
+    @metric("acc")
+    def accuracy(self) -> float:
+        """The share of items whose label is predicted."""
+        return float(_divide(self._counts().tp.sum(), self.total_population(), np.nan))
+
+    def total_population(self) -> int:
+        """The number of items."""
+        return self._counted().total()
+
+    true_positive = _count("true positives", lambda c: c.tp)
+    false_positive = _count("false positives", lambda c: c.fp)
+    true_negative = _count("true negatives", lambda c: c.tn)
+    false_negative = _count("false negatives", lambda c: c.fn)
+    condition_positive = _count("items in the class", lambda c: c.tp + c.fn)
+    condition_negative = _count("items outside the class", lambda c: c.fp + c.tn)
+    prediction_positive = _count("items predicted in the class", lambda c: c.tp + c.fp)
+    prediction_negative = _count("items predicted outside the class", lambda c: c.fn + c.tn)
+
+    true_positive_rate = _rate(lambda c: (c.tp, c.tp + c.fn), "recall", "sensitivity", "tpr")
+    false_positive_rate = _rate(lambda c: (c.fp, c.fp + c.tn), "fallout", "fpr")
+    false_negative_rate = _rate(lambda c: (c.fn, c.tp + c.fn), "miss_rate", "fnr")
+    true_negative_rate = _rate(lambda c: (c.tn, c.fp + c.tn), "specificity", "tnr")
+    prevalence = _rate(lambda c: (c.tp + c.fn, sum(c)), "prv")
+    positive_predictive_value = _rate(lambda c: (c.tp, c.tp + c.fp), "precision", "ppv")
+    false_discovery_rate = _rate(lambda c: (c.fp, c.tp + c.fp), "fdr")
+    false_omission_rate = _rate(lambda c: (c.fn, c.fn + c.tn), "for")
+    negative_predictive_value = _rate(lambda c: (c.tn, c.fn + c.tn), "npv")
+    f1_score = _rate(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn), "f1", "f1s", "dice")
+    jaccard = _rate(lambda c: (c.tp, c.tp + c.fp + c.fn), "iou", "jac")
+    positive_likelihood_ratio = _rate(lambda c: (c.tp * (c.fp + c.tn), c.fp * (c.tp + c.fn)), "plr", undefined=np.nan)
+    negative_likelihood_ratio = _rate(lambda c: (c.fn * (c.fp + c.tn), c.tn * (c.tp + c.fn)), "nlr", undefined=np.nan)
+    diagnostics_odds_ratio = _rate(lambda c: (c.tp * c.tn, c.fp * c.fn), "dor", undefined=np.nan)
+
+    def _add(self, labels: list[tuple[np.ndarray, np.ndarray]], size: int) -> None:
+        self._uncounted += labels
+        self._uncounted_size += size
+        if self._uncounted_size > _LOT:
+            self._counted()
+
+    def _counted(self) -> Counter[tuple[Any, Any]]:
+        if self._uncounted:
+            sides = [np.concatenate(side) for side in zip(*self._uncounted, strict=True)]
+            labels = np.unique(np.concatenate(sides))
+            true, predicted = (labels.searchsorted(side) for side in sides)
+            cells, counts = np.unique(true * len(labels) + predicted, return_counts=True)
+            pairs = zip(*(labels[side].tolist() for side in np.divmod(cells, max(1, len(labels)))), strict=True)
+            self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
+            self._uncounted, self._uncounted_size = [], 0
+        return self._pairs
+
+    def _cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The row, column and count of each cell of the confusion matrix that is not zero."""
+        pairs = self._counted()
+        true, predicted = self.classes.searchsorted(np.reshape(list(pairs), (-1, 2))).T
+        return true, predicted, np.array(list(pairs.values()), np.int64)
+
+    def _counts(self) -> _Counts:
+        true, predicted, counts = self._cells()
+        size = len(self.classes)
+        tp = np.bincount(true, counts * (true == predicted), size)
+        fp, fn = np.bincount(predicted, counts, size) - tp, np.bincount(true, counts, size) - tp
+        return _Counts(tp, fp, fn, counts.sum() - tp - fp - fn)
+
+    def _row_of(self, label: Any, or_positive: bool) -> int | None:
+        """Where `label` stands among the classes; with no label, perhaps where class 1 of two does."""
+        classes = self.classes.tolist()
+        if label is None:
+            return 1 if or_positive and classes in ([0, 1], [-1, 1]) else None
+        check_names("class", [label], classes)
+        return int(classes.index(label))

@@ -1,0 +1,74 @@
+"""Reading class labels from probabilities, logits or labels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.errors import check_names
+from batchflow_lite.models.metrics.base import as_items, match_shapes, refuse_items
+
+
+def read_labels(
+    targets: Any, predictions: Any, fmt: str, axis: int | None, threshold: float, num_classes: int | None
+) -> tuple[np.ndarray, np.ndarray, int | None]:
+    """True and predicted labels of equal shape, and the number of classes where the input tells it."""
+    check_names("format", [fmt], ("proba", "logits", "labels"))
+    targets, predictions = as_items(targets, "targets"), as_items(predictions, "predictions")
+    if predictions.dtype.kind == "f":
+        refuse_items(np.isnan(predictions), predictions, "has the prediction {}, which is not a number.")
+    if axis is None and fmt != "labels" and predictions.ndim == 2 and targets.size == len(predictions):
+        axis = -1  # one label against a row of scores can mean nothing else
+
+    found = None
+    if axis is not None and predictions.ndim > 1 and predictions.shape[axis] > 1:
+        if axis % predictions.ndim == 0:
+            raise ValueError(f"`axis` is the axis of the classes, but axis {axis} is that of the items.")
+        found = predictions.shape[axis]
+        targets = targets.argmax(axis) if targets.shape == predictions.shape else targets
+        predictions = _best_class(predictions, fmt, axis, threshold)
+    elif fmt != "labels":
+        found = 2
+        if fmt == "proba":
+            problem = "has the prediction {}, which is no probability. Give fmt='logits' or fmt='labels'."
+            refuse_items((predictions < 0) | (predictions > 1), predictions, problem)
+        predictions = predictions >= (threshold if fmt == "proba" else _logit(threshold))
+    if None not in (found, num_classes) and found != num_classes:
+        raise ValueError(f"Expected scores for num_classes={num_classes}, found {found}. Is `axis` right?")
+
+    classes = num_classes or found
+    targets = _check(match_shapes(targets, predictions), "label", classes)
+    predictions = _check(predictions, "predicted label", None if found else classes)
+    if (targets.dtype.kind == "U") != (predictions.dtype.kind == "U"):
+        raise TypeError(f"Cannot compare labels such as {targets.flat[0]!r} with {predictions.flat[0]!r}.")
+    return targets, predictions, classes
+
+
+def _best_class(scores: np.ndarray, fmt: str, axis: int, threshold: float) -> np.ndarray:
+    if scores.shape[axis] > 2 or threshold == 0.5:
+        return np.asarray(scores.argmax(axis))
+    negative, positive = np.moveaxis(scores, axis, 0)
+    return np.asarray(positive - negative >= _logit(threshold) if fmt == "logits" else positive >= threshold)
+
+
+def _logit(probability: float) -> float:
+    with np.errstate(divide="ignore"):
+        return float(np.log(probability) - np.log1p(-probability))
+
+
+def _check(labels: np.ndarray, role: str, classes: int | None) -> np.ndarray:
+    """A copy of the labels as integers or strings."""
+    if labels.dtype == object:
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind in "UST":
+        if classes is not None:
+            raise TypeError(f"Expected class numbers from 0 to {classes - 1}, found the {role} {labels.flat[0]!r}.")
+        return np.array(labels.tolist(), str)
+    if labels.dtype.kind == "f":
+        fractional = ~np.isfinite(labels) | (labels != np.floor(labels))
+        refuse_items(fractional, labels, f"has the {role} {{}}, which is not a whole number.")
+    if classes is not None:
+        outside = (labels < 0) | (labels >= classes)
+        refuse_items(outside, labels, f"has the {role} {{}}, outside the classes 0 to {classes - 1}.")
+    return labels.astype(np.int64)

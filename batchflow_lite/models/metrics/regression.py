@@ -1,0 +1,139 @@
+"""Regression metrics, from running moments."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+
+from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
+
+_TARGET, _ERROR, _ABSOLUTE = range(3)
+
+
+class RegressionMetrics(Metrics):
+    """Errors and explained variance, averaged over outputs. They equal scikit-learn's.
+
+    Args:
+        targets: True values, with a row for each item.
+        predictions: Values of the same shape. `(n,)` and `(n, 1)` count as the same.
+        weights: A weight for each item.
+        multi: Give a value for each output, and not their average.
+        keep_errors: Keep each item's error, which only `median_absolute_error` and `accuracy` need.
+            Without them, memory does not grow with the data.
+    """
+
+    def __init__(
+        self, targets: Any, predictions: Any, weights: Any = None, multi: bool = False, keep_errors: bool = True
+    ) -> None:
+        predictions = as_items(predictions, "predictions")
+        targets = match_shapes(as_items(targets, "targets"), predictions)
+        if not targets.size:
+            raise ValueError("Metrics need at least one item.")
+        values = np.empty((3, *targets.shape))
+        values[_TARGET], values[_ERROR] = targets, predictions
+        if not np.isfinite(values[:2]).all():
+            refuse_items(~np.isfinite(values[_TARGET]), targets, "has the target {}, which is not finite.")
+            refuse_items(~np.isfinite(values[_ERROR]), predictions, "has the prediction {}, which is not finite.")
+        values[_ERROR] -= values[_TARGET]
+        values[_ABSOLUTE] = np.abs(values[_ERROR])
+        values = values.reshape(3, len(targets), -1)
+
+        weights = np.ones(len(targets)) if weights is None else _read_weights(weights, len(targets))
+        self._multi = multi
+        self._weight = float(weights.sum())
+        # Means and squared deviations merge without the loss of precision that sums of squares suffer.
+        first = values[:, :1]  # subtracted, so that a constant target has a variance of exactly zero
+        self._mean = first[:, 0] + weights @ (values - first) / (self._weight or 1)
+        self._deviation = weights @ (values - self._mean[:, None]) ** 2
+        self._largest = values[_ABSOLUTE].max(0)
+        self._errors = [(values[_ABSOLUTE].copy(), weights)] if keep_errors else None
+
+    def update(self, other: Self) -> None:
+        self._check_mergeable(other)
+        if self._mean.shape != other._mean.shape:
+            raise ValueError(f"Cannot merge metrics of {len(other._largest)} outputs into {len(self._largest)}.")
+        share = other._weight / ((self._weight + other._weight) or 1)
+        shift = other._mean - self._mean
+        self._deviation = self._deviation + other._deviation + shift**2 * (self._weight * share)
+        self._mean = self._mean + shift * share
+        self._weight += other._weight
+        self._largest = np.maximum(self._largest, other._largest)
+        if self._errors is None or other._errors is None:
+            self._errors = None
+        else:
+            self._errors += other._errors
+
+    def __repr__(self) -> str:
+        error, r2 = np.mean(self.mean_absolute_error()), np.mean(self.r2_score())
+        return f"<{type(self).__name__}: mean absolute error {error:.4g}, r2 {r2:.4g}>"
+
+    @metric("mae")
+    def mean_absolute_error(self) -> Any:
+        """The mean size of the errors."""
+        return self._report(self._mean[_ABSOLUTE])
+
+    @metric("mse")
+    def mean_squared_error(self) -> Any:
+        """The mean square of the errors."""
+        return self._report(self._squared_error() / self._weight)
+
+    @metric("rmse")
+    def root_mean_squared_error(self) -> Any:
+        """The root of each output's mean squared error."""
+        return self._report(np.sqrt(self._squared_error() / self._weight))
+
+    def max_error(self) -> Any:
+        """The size of the largest error."""
+        return self._largest.copy() if self._multi else float(self._largest.max())
+
+    @metric("r2")
+    def r2_score(self) -> Any:
+        """One minus the squared error's share of the targets' variance."""
+        return self._explained(self._squared_error())
+
+    @metric("explained_variance")
+    def explained_variance_ratio(self) -> Any:
+        """Like `r2_score`, but blind to a constant offset."""
+        return self._explained(self._deviation[_ERROR])
+
+    def median_absolute_error(self) -> Any:
+        """The median size of the errors."""
+        errors, weights = self._kept()
+        if (weights == weights[0]).all():
+            return self._report(np.median(errors, 0))
+        low, high = (np.quantile(side, 0.5, 0, weights=weights, method="inverted_cdf") for side in (errors, -errors))
+        return self._report((low - high) / 2)
+
+    @metric("acc")
+    def accuracy(self, gap: float = 3) -> Any:
+        """The share of errors smaller than `gap`."""
+        errors, weights = self._kept()
+        return self._report(np.average(errors < gap, 0, weights))
+
+    def _squared_error(self) -> Any:
+        return self._deviation[_ERROR] + self._weight * self._mean[_ERROR] ** 2
+
+    def _explained(self, unexplained: np.ndarray) -> Any:
+        variance = self._deviation[_TARGET]
+        share = np.divide(unexplained, variance, out=(unexplained > 0).astype(float), where=variance > 0)
+        return self._report(1 - share)
+
+    def _kept(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._errors is None:
+            raise ValueError("This metric needs each item's error, which keep_errors=False discards.")
+        errors, weights = zip(*self._errors, strict=True)
+        return np.concatenate(errors), np.concatenate(weights)
+
+    def _report(self, per_output: np.ndarray) -> Any:
+        if not self._weight:
+            raise ValueError("The items' weights sum to zero.")
+        return per_output.copy() if self._multi else float(per_output.mean())
+
+
+def _read_weights(given: Any, items: int) -> np.ndarray:
+    weights = np.array(given, float).ravel()
+    if len(weights) != items:
+        raise ValueError(f"Expected a weight for each of the {items} items, found {len(weights)}.")
+    refuse_items(~(np.isfinite(weights) & (weights >= 0)), weights, "has the weight {}, which is not zero or more.")
+    return weights

@@ -1,0 +1,120 @@
+"""Choosing and keeping the compiled program for each kind of step. The choice never depends on timing."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from batchflow_lite.models.protocol import Mode
+from batchflow_lite.models.tf.blocks import explaining_tensorflow_1
+from batchflow_lite.models.tf.feeds import Layout, Slot
+from batchflow_lite.models.tf.graphs import xla_obstacle
+from batchflow_lite.models.tf.loops import Loop, Program, can_loop
+from batchflow_lite.models.tf.lowering import lowered
+from batchflow_lite.models.tf.parts import Parts, layers_in
+from batchflow_lite.models.tf.step import Step
+
+#: Each loop takes about half a second to compile. After this many shapes, one graph serves all the others.
+_MOST_LOOPS = 8
+
+_tracing = threading.RLock()
+
+
+class Compiler:
+    """The programs of one model."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        #: The last program that each mode used.
+        self.latest: dict[Mode, Program] = {}
+        self._programs: dict[Any, dict[Any, Program]] = {}
+
+    def program(
+        self, mode: Mode, fetches: tuple[str, ...], layout: Layout, sizes: tuple[int, ...]
+    ) -> tuple[Program, list[Slot]]:
+        """The program for feeds of this layout in batches of these sizes, and the slots of its buffers."""
+        with _tracing:
+            slots = [Slot(*each) for each in layout]
+            if not self.parts.is_built:
+                self.parts.wire(slots)
+            floats = np.dtype(self.parts.float_dtype)
+            slots = [slot._replace(dtype=floats) if slot.dtype.kind == "f" else slot for slot in slots]
+            known = self._programs.setdefault((mode, fetches, self.parts.trainable_flags()), {})
+            key = (tuple(slots), sizes)
+            if key not in known and len(known) < _MOST_LOOPS:
+                known[key] = self._compile_loop(mode, fetches, slots, sizes)
+            program = known.get(key) or self._for_any_shape(known, mode, fetches, slots, sizes)
+            self.latest[mode] = program
+            return program, slots
+
+    def _compile_loop(self, mode: Mode, fetches: tuple[str, ...], slots: list[Slot], sizes: tuple[int, ...]) -> Program:
+        step, weights = self._step(mode, fetches, slots), self.parts.network.weights
+        on_cpu = not tf.config.list_logical_devices("GPU")
+        has_text = any(slot.dtype.hasobject for slot in slots)
+        unsupported = [layer.name for layer in layers_in(self.parts.network) if not layer.supports_jit]
+        obstacle = "it is fed text" if has_text else f"{unsupported[0]} does not support XLA" if unsupported else None
+
+        if obstacle is None:
+            traces = [_trace(step, slots, size, lower=on_cpu) for size in sizes]
+            obstacle = xla_obstacle(traces[0].graph, on_cpu)
+            if obstacle is None and can_loop(traces):
+                try:
+                    return _compiled(Loop(step, traces, weights, None), slots)
+                except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                    obstacle = "XLA cannot compile one of its operations"
+        traces = [_trace(step, slots, size, lower=False) for size in sizes]
+        if not has_text and can_loop(traces):
+            return _compiled(Loop(step, traces, weights, obstacle or "its shapes depend on the data"), slots)
+        reason = "it is fed text" if has_text else "its results have no fixed shape"
+        return self._compile_single(step, slots, sizes[0] if len(sizes) == 1 else None, reason)
+
+    def _for_any_shape(
+        self, known: dict[Any, Program], mode: Mode, fetches: tuple[str, ...], slots: list[Slot], sizes: tuple[int, ...]
+    ) -> Program:
+        """One graph in which every axis that has been seen to change is left open."""
+        self.parts.wire(slots)  # checks this batch's shapes
+        seen = [earlier for earlier, _ in known if [each[:2] for each in earlier] == [each[:2] for each in slots]]
+        opened = [_open_axes(slot, [earlier[number] for earlier in seen]) for number, slot in enumerate(slots)]
+        size = sizes[0] if self.parts.config.get("microbatch") and len(sizes) == 1 else None
+        key = (tuple(opened), size)
+        if key not in known:
+            step = self._step(mode, fetches, opened)
+            known[key] = self._compile_single(step, opened, size, "the shapes of its batches keep changing")
+        return known[key]
+
+    def _compile_single(self, step: Step, slots: list[Slot], size: int | None, reason: str) -> Program:
+        description = f"run a step at a time as a plain graph, because {reason}"
+        program = Program(step, [_trace(step, slots, size, lower=False)], self.parts.network.weights, description)
+        return _compiled(program, slots)
+
+    def _step(self, mode: Mode, fetches: tuple[str, ...], slots: list[Slot]) -> Step:
+        wiring = self.parts.wire(slots)
+        self.parts.check_mode(mode)
+        return Step(self.parts, wiring, mode, fetches)
+
+
+def _trace(step: Step, slots: Sequence[Slot], size: int | None, lower: bool) -> Any:
+    specs = [
+        tf.TensorSpec((size, *slot.row_shape), tf.string if slot.dtype.hasobject else tf.as_dtype(slot.dtype))
+        for slot in slots
+    ]
+    with lowered() if lower else nullcontext(), explaining_tensorflow_1():
+        return tf.function(lambda *tensors: step(*tensors), autograph=False).get_concrete_function(*specs)
+
+
+def _compiled(program: Program, slots: Sequence[Slot]) -> Program:
+    program.compile(slots)
+    return program
+
+
+def _open_axes(slot: Slot, earlier: Sequence[Slot]) -> Slot:
+    shapes = [each.row_shape for each in earlier if len(each.row_shape) == len(slot.row_shape)]
+    row_shape = (
+        size if all(shape[axis] == size for shape in shapes) else None for axis, size in enumerate(slot.row_shape)
+    )
+    return slot._replace(row_shape=tuple(row_shape))

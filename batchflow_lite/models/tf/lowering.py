@@ -1,0 +1,168 @@
+"""Forms of convolution, pooling and random draws that XLA compiles well for a CPU.
+
+They stand in for TensorFlow's functions only on the thread that traces a step, and only while it does,
+so neither Keras nor the model is changed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+#: Patches are kept for the backward pass. Past this many bytes in a step, TensorFlow's own kernels are used.
+_MOST_PATCH_BYTES = 256 * 2**20
+_MOST_TAPS = 49
+
+
+@contextmanager
+def lowered() -> Iterator[None]:
+    """Trace with the forms in this module. The caller keeps other threads from doing so at once."""
+    stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
+        (tf.nn, "convolution", _Convolutions().apply),
+        (tf.nn, "max_pool", _max_pool),
+        (tf.nn.experimental, "stateless_dropout", functools.partial(_with_threefry, "rng_alg")),
+        *((tf.random, f"stateless_{name}", functools.partial(_with_threefry, "alg")) for name in _DISTRIBUTIONS),
+    ]
+    originals = [getattr(module, name) for module, name, _ in stand_ins]
+    try:
+        for (module, name, stand_in), original in zip(stand_ins, originals, strict=True):
+            setattr(module, name, _on_this_thread(stand_in, original))
+        yield
+    finally:
+        for (module, name, _), original in zip(stand_ins, originals, strict=True):
+            setattr(module, name, original)
+
+
+def _on_this_thread(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    thread = threading.get_ident()
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread and not tf.executing_eagerly()
+        return stand_in(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    return choose
+
+
+_DISTRIBUTIONS = ("uniform", "normal", "truncated_normal")
+
+
+def _with_threefry(option: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow's default algorithm makes a small step with dropout about ten times slower."""
+    return original(*args, **{option: "threefry"} | kwargs)
+
+
+class _Convolutions:
+    """Convolutions as one matrix product over patches. XLA's own are some thirty times slower inside a loop."""
+
+    def __init__(self) -> None:
+        self._patch_bytes = 0
+
+    def apply(
+        self,
+        original: Callable[..., Any],
+        input: Any,
+        filters: Any,
+        strides: Any = None,
+        padding: Any = "VALID",
+        data_format: str | None = None,
+        dilations: Any = None,
+        name: str | None = None,
+    ) -> tf.Tensor:
+        *window, channels, units = filters.shape
+        if _is_plain(input, window, padding, data_format) and input.shape[-1] == channels:
+            steps, gaps = _per_axis(strides, len(window)), _per_axis(dilations, len(window))
+            taps = _taps(input, window, steps, gaps, padding, fill=0)
+            self._patch_bytes += len(taps) * taps[0].shape.num_elements() * input.dtype.size
+            if self._patch_bytes <= _MOST_PATCH_BYTES:
+                patches = tf.reshape(tf.concat(taps, -1), (-1, len(taps) * channels))
+                return tf.reshape(patches @ tf.reshape(filters, (-1, units)), (*taps[0].shape[:-1], units))
+        return original(input, filters, strides, padding, data_format, dilations, name)
+
+
+def _max_pool(
+    original: Callable[..., Any],
+    input: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> tf.Tensor:
+    """Max pooling from slices, since XLA's gradient for it is a slow scatter."""
+    rank = len(input.shape) - 2
+    window, steps = _per_axis(ksize, rank), _per_axis(strides, rank)
+    if not _is_plain(input, window, padding, data_format) or not input.dtype.is_floating:
+        return original(input, ksize, strides, padding, data_format, name)
+    if window == steps and (padding == "VALID" or not any(np.mod(input.shape[1:-1], window))):
+        return _pool_tiles(input, window)
+    taps = _taps(input, window, steps, [1] * rank, padding, fill=-np.inf)
+    return functools.reduce(tf.maximum, taps)  # as in TensorFlow, the first of equal values takes the gradient
+
+
+def _pool_tiles(images: tf.Tensor, window: Sequence[int]) -> tf.Tensor:
+    """Pooling of windows that do not overlap, whose gradient is then a single pass."""
+    items, *sizes, channels = images.shape
+    counts = [size // width for size, width in zip(sizes, window, strict=True)]
+    kept = [count * width for count, width in zip(counts, window, strict=True)]
+
+    def per_tile(values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(values, (items, *_interleave(counts, [1] * len(counts)), channels))
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def pool(tiles: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        everything = [slice(None)] * len(window)
+        taps = [tiles[(slice(None), *_interleave(everything, offset))] for offset in np.ndindex(*window)]
+        largest = functools.reduce(tf.maximum, taps)
+        winner = tf.fill(largest.shape, len(taps) - 1)
+        for number in reversed(range(len(taps) - 1)):
+            winner = tf.where(taps[number] == largest, number, winner)
+        numbers = tf.reshape(tf.range(len(taps)), (*_interleave([1] * len(window), window), 1))
+        return largest, lambda upstream: tf.where(per_tile(winner) == numbers, per_tile(upstream), 0)
+
+    cropped = images[(slice(None), *map(slice, kept))]
+    return pool(tf.reshape(cropped, (items, *_interleave(counts, window), channels)))
+
+
+def _is_plain(images: Any, window: Sequence[int], padding: Any, data_format: str | None) -> bool:
+    return bool(
+        tf.is_tensor(images)
+        and images.shape.is_fully_defined()
+        and images.shape.rank == len(window) + 2
+        and (data_format or "C").endswith("C")
+        and padding in ("VALID", "SAME")
+        and math.prod(window) <= _MOST_TAPS
+    )
+
+
+def _taps(
+    images: tf.Tensor, window: Sequence[int], steps: Sequence[int], gaps: Sequence[int], padding: str, fill: float
+) -> list[tf.Tensor]:
+    """For each place in the window, what lies under it at every position of the window."""
+    margins, slices = [], []
+    for size, width, step, gap in zip(images.shape[1:-1], window, steps, gaps, strict=True):
+        reach = (width - 1) * gap + 1
+        count = -(-size // step) if padding == "SAME" else (size - reach) // step + 1
+        span = (count - 1) * step + 1
+        missing = max(span + reach - 1 - size, 0)
+        margins.append([missing // 2, missing - missing // 2])
+        slices.append([slice(start, start + span, step) for start in range(0, reach, gap)])
+    padded = tf.pad(images, [[0, 0], *margins, [0, 0]], constant_values=fill)
+    return [padded[(slice(None), *place)] for place in itertools.product(*slices)]
+
+
+def _per_axis(value: Any, rank: int) -> list[int]:
+    """TensorFlow takes one number, one for each spatial axis, or one for every axis."""
+    values = np.atleast_1d(1 if value is None else value).tolist()
+    return list(values[1:-1] if len(values) == rank + 2 else values * rank if len(values) == 1 else values)
+
+
+def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [each for pair in zip(first, second, strict=True) for each in pair]

@@ -1,0 +1,114 @@
+"""`TFModel`: a Keras 3 network with a loss and an optimizer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from batchflow_lite.config import Config
+from batchflow_lite.models.protocol import FusableModel, Mode, Window
+from batchflow_lite.models.tf.blocks import call_block
+from batchflow_lite.models.tf.compiler import Compiler
+from batchflow_lite.models.tf.parts import Parts
+from batchflow_lite.models.tf.settings import BLOCKS, WatchedConfig
+from batchflow_lite.models.tf.window import TFWindow
+
+
+class TFModel(FusableModel):
+    """A Keras network that pipelines can train with fused steps.
+
+    Subclass it and write `initial_block`, `body` or `head` with Keras layers, or pass a `network`.
+
+    Args:
+        config: `inputs`, `loss`, `optimizer` and the rest, as listed in the manual's page on models.
+        network: A Keras model, or a function that returns one, given the config if it takes an argument.
+    """
+
+    def __init__(self, config: Any = None, network: Any = None) -> None:
+        self.config = WatchedConfig(Config(self.default_config()) + Config(config))
+        self._parts = Parts(self.config, network, self._assemble)
+        self._compiler = Compiler(self._parts)
+        self.exposed = _can_be_held(network)
+
+    @classmethod
+    def default_config(cls) -> Config:
+        """The config that the one given is merged into."""
+        return Config()
+
+    @classmethod
+    def initial_block(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The first part of the network. It receives the `initial_block` config as keywords."""
+        return inputs
+
+    @classmethod
+    def body(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The main part of the network. It receives the `body` config as keywords."""
+        return inputs
+
+    @classmethod
+    def head(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The last part of the network. It receives the `head` config as keywords."""
+        return inputs
+
+    @property
+    def model(self) -> keras.Model:
+        """The Keras model, with every step so far applied."""
+        self._hand_out()
+        return self._parts.network
+
+    @property
+    def optimizer(self) -> keras.optimizers.Optimizer:
+        """The Keras optimizer, with every step so far applied."""
+        self._hand_out()
+        if not self._parts.network.built:
+            raise ValueError("The model is not built: it takes its input shapes from the first batch it is fed.")
+        return self._parts.optimizer
+
+    def get_weights(self) -> list[Any]:
+        """Copies of the network's weights. Unlike `model`, this leaves steps free to fuse around your actions."""
+        self.settle()
+        return list(self._parts.network.get_weights())
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Replace the network's weights."""
+        self.settle()
+        self._parts.network.set_weights(weights)
+
+    def open_window(self, mode: Mode, fetches: Sequence[str], batch_sizes: tuple[int, ...] = ()) -> Window:
+        return TFWindow(self._compiler, mode, tuple(fetches), batch_sizes)
+
+    def reseed(self, seed: int) -> None:
+        self._parts.seed = seed
+
+    def finish_training(self) -> None:
+        if self._parts.has_optimizer:  # as `fit` does, so that `use_ema` takes effect
+            self._parts.optimizer.finalize_variable_values(self._parts.network.trainable_weights)
+
+    def describe_compilation(self, mode: Mode) -> str:
+        program = self._compiler.latest.get(mode)
+        return "compiled at its first batch" if program is None else program.description
+
+    def _hand_out(self) -> None:
+        self.settle()
+        self.exposed = True
+
+    def _assemble(self, inputs: Any) -> Any:
+        outputs = inputs
+        for name in BLOCKS:
+            options = {key: value for key, value in self.config.get(name, {}).items() if key != "inputs"}
+            outputs = call_block(name, getattr(self, name), outputs, options)
+        if outputs is inputs:
+            raise TypeError(f"{type(self).__name__} has no layers. Subclass it with a `body`, or pass a Keras model.")
+        return outputs
+
+
+def _can_be_held(network: Any) -> bool:
+    """Whether users have the Keras model already: they passed it, or its function refers to a model or layer."""
+    if inspect.isfunction(network):
+        outer = inspect.getclosurevars(network)
+        referred = [*outer.nonlocals.values(), *outer.globals.values(), *(network.__defaults__ or ())]
+        return any(isinstance(each, keras.Layer) for each in referred)
+    return isinstance(network, keras.Model)

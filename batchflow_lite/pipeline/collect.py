@@ -1,0 +1,79 @@
+"""Gathering a value from every batch into one array."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.expressions.tree import Expression, describe
+from batchflow_lite.models.protocol import group
+from batchflow_lite.pipeline.plan import Bound, Setting, Step
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Collect(Step):
+    """The last step of a run for `Pipeline.collect`."""
+
+    expression: Any
+    _batches: list[tuple[DatasetIndex, np.ndarray, Any]] = field(default_factory=list)
+
+    def bind(self, setting: Setting) -> Bound:
+        if isinstance(self.expression, str):
+            raise TypeError(f"Expected an expression to collect, such as B({self.expression!r}).")
+        binder = setting.binder()
+        read = binder.reader(group(self.expression, Expression))
+
+        def run(batch: Batch) -> Batch:
+            self._batches.append((batch._whole.root, batch._positions, _copy(read(batch), len(batch))))
+            return batch
+
+        return Bound(self, run, binder.effects, can_wait=True)
+
+    def result(self, index: DatasetIndex) -> Any:
+        """What was collected, in the order of `index`."""
+        if not self._batches:
+            return np.empty(0)
+        place_of = np.empty(len(index.root), np.intp)
+        place_of[index.positions] = np.arange(len(index))
+        places = np.concatenate(
+            [
+                place_of[at] if whole is index.root else index.get_pos(whole.indices[at])
+                for whole, at, _ in self._batches
+            ]
+        )
+        order = None if (places[:-1] <= places[1:]).all() else np.argsort(places, kind="stable")
+        return _join([values for *_, values in self._batches], order)
+
+    def __repr__(self) -> str:
+        return f"collect({describe(self.expression)})"
+
+
+def _copy(value: Any, rows: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy(each, rows) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_copy(each, rows) for each in value)
+    try:
+        array = np.array(value)
+    except ValueError:  # items of different shapes
+        array = np.fromiter(value, object, len(value))
+    if array.shape[:1] != (rows,):
+        raise ValueError(f"Expected a row to collect for each of the {rows} items, found the shape {array.shape}.")
+    return array
+
+
+def _join(pieces: list[Any], order: np.ndarray | None) -> Any:
+    first = pieces[0]
+    if isinstance(first, dict):
+        return {key: _join([piece[key] for piece in pieces], order) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_join(list(same), order) for same in zip(*pieces, strict=True))
+    if all(piece.shape[1:] == first.shape[1:] for piece in pieces):
+        joined = np.concatenate(pieces)
+    else:
+        joined = np.fromiter((row for piece in pieces for row in piece), object)
+    return joined if order is None else joined[order]

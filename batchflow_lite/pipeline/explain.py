@@ -1,0 +1,68 @@
+"""Telling users what is fused and compiled, and what prevents it."""
+
+from __future__ import annotations
+
+from batchflow_lite.data.batch import RunContext
+from batchflow_lite.errors import UnknownNameError
+from batchflow_lite.pipeline.fusion import Segment
+from batchflow_lite.pipeline.lone import batch_class_for
+from batchflow_lite.pipeline.model_steps import ModelStep
+from batchflow_lite.pipeline.plan import Bound, Setting
+from batchflow_lite.pipeline.program import Program
+from batchflow_lite.pipeline.state import State
+
+
+class Text(str):
+    """A string that a notebook or a prompt shows as it is, not in quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(state: State) -> Text:
+    """The plan, with notes on how `run` would execute each step."""
+    plan, notes, remarks = state.plan, {}, []
+    try:
+        notes = _notes(_rehearse(state))
+    except (UnknownNameError, ValueError) as error:
+        remarks.append(f"It cannot run yet: {error}")
+    lines = ["Template with no dataset" if state.dataset is None else f"Pipeline on {state.dataset!r}"]
+    lines += [f"    {each!r}" for each in plan.declarations]
+    lines += [f"    before: {each!r}" for each in plan.before]
+    for number, step in enumerate(plan.steps):
+        lines += [f"{number + 1:>2}. {step!r}", *(f"      - {note}" for note in notes.get(number, ()))]
+    lines += [f"    after: {each!r}" for each in plan.after]
+    return Text("\n".join(lines + remarks))
+
+
+def _rehearse(state: State) -> Program:
+    """Bind the steps to a stand-in for the state, so that the pipeline does not seem to have run."""
+    stand_in = State(state.pipeline, state.plan, state.dataset, state.config)
+    stand_in.models.held.update(state.models.held)
+    index = None if state.dataset is None else state.dataset.index
+    setting = Setting(stand_in, batch_class_for(state), RunContext(0), index, has_own_data=index is None)
+    return Program(state.plan.steps, setting, fuse=True)
+
+
+def _notes(program: Program) -> dict[int, list[str]]:
+    notes: dict[Bound, list[str]] = {}
+    for bound in program.bound:
+        if any(isinstance(step, ModelStep) for step in bound.step.walk()):
+            is_alone = isinstance(bound.step, ModelStep)
+            reason = "the model's own method takes a batch at a time" if is_alone else "it is under `*` or `@`"
+            notes[bound] = [f"not fused: {reason}"]
+    for segment in program.segments:
+        obstacle = segment.obstacle or _exposure(segment, program)
+        how = "whole windows come from the source in one take" if program.joins else "its inputs wait in a queue"
+        verdict = f"fused: {how}" if obstacle is None else f"not fused: {obstacle}"
+        notes[segment.call] = [verdict, segment.call.model.describe_compilation(segment.call.mode)]
+        notes |= {each: ["waits with the model's results"] for each in segment.followers if obstacle is None}
+    return {number: notes[bound] for number, bound in enumerate(program.bound) if bound in notes}
+
+
+def _exposure(segment: Segment, program: Program) -> str | None:
+    readers = [repr(each.step) for each in program.bound if each.effects.opaque]
+    readers += [f"{program.setting.batch_class.__name__}.__init__"] * program.constructs_batches
+    if segment.call.model.exposed and readers:
+        return f"you hold the Keras model, which {readers[0]} could read; @action(pure=True) says that it does not"
+    return None

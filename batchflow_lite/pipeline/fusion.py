@@ -1,0 +1,105 @@
+"""Deciding which model steps can wait in a queue without anyone seeing the difference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchflow_lite.expressions import Effects
+from batchflow_lite.pipeline.model_steps import BoundModelStep
+from batchflow_lite.pipeline.plan import Bound
+
+
+@dataclass
+class Segment:
+    """A model step, and the built-in steps right after it that wait with it for its results."""
+
+    call: BoundModelStep
+    followers: list[Bound]
+    #: Why it must run a batch at a time, if it must.
+    obstacle: str | None
+
+    @property
+    def waiting(self) -> Effects:
+        """The effects of all that waits."""
+        return Effects.of([self.call.storing, *(each.effects for each in self.followers)])
+
+    @property
+    def components_read(self) -> list[str]:
+        """The components that must be kept for the steps that wait."""
+        read: set[str] = set()
+        written: set[str] = set()
+        for effects in (self.call.storing, *(each.effects for each in self.followers)):
+            read |= _names("B", effects.reads) - written
+            written |= _names("B", effects.writes)
+        return sorted(read)
+
+    @property
+    def variables(self) -> set[str]:
+        """The variables that no one else may use while steps wait."""
+        return _names("V", self.waiting.touches)
+
+
+def find_segments(steps: Sequence[Bound]) -> list[Segment]:
+    """A segment for each step of a model that can fuse."""
+    everything = Effects.of(each.effects for each in steps)
+    config_may_change = everything.runs_user_code or any(kind in "CD" for kind, _ in everything.writes)
+    segments = []
+    for number, call in enumerate(steps):
+        if isinstance(call, BoundModelStep):
+            followers = _followers(call, steps[number + 1 :], config_may_change)
+            segment = Segment(call, followers, None)
+            segment.obstacle = _obstacle(segment, steps[:number], steps[number + 1 + len(followers) :])
+            segments.append(segment)
+    return segments
+
+
+def takes_whole_windows(steps: Sequence[Bound], segment: Segment) -> bool:
+    """Whether many batches can be made as one: only built-in, row-wise steps stand between source and model."""
+    head = steps[: steps.index(segment.call) + 1]
+    is_last = len(head) + len(segment.followers) == len(steps)
+    return (
+        is_last
+        and all(each.rowwise for each in head)
+        and not any(isinstance(each, BoundModelStep) for each in head[:-1])
+    )
+
+
+def _followers(call: BoundModelStep, later: Sequence[Bound], config_may_change: bool) -> list[Bound]:
+    awaited, needed = set(call.storing.touches), 0
+    for count, bound in enumerate(later, start=1):
+        reads_config = any(kind in "CD" for kind, _ in bound.effects.reads)
+        if not (bound.can_wait and _is_private(bound.effects)) or (reads_config and config_may_change):
+            break
+        if bound.effects.touches & awaited:
+            needed = count
+        awaited |= bound.effects.writes
+    return list(later[:needed])
+
+
+def _is_private(effects: Effects) -> bool:
+    """Whether these effects stay within the batch and the variables, which a queue can guard."""
+    return not (effects.runs_user_code or effects.ordered) and all(kind in "BV" for kind, _ in effects.writes)
+
+
+def _obstacle(segment: Segment, earlier: Sequence[Bound], later: Sequence[Bound]) -> str | None:
+    call = segment.call
+    if not _is_private(call.storing):
+        return "it stores its result outside the batch and the variables"
+    if shared := _names("V", call.feeding.touches) & segment.variables:
+        return f"it is fed V({min(shared)!r}), which it also sets"
+    for other in (*earlier, *later):
+        if ("M", id(call.model)) in other.effects.writes:
+            return f"{other.step!r} uses the same model"
+        if shared := _names("V", other.effects.touches) & segment.variables:
+            return f"{other.step!r} uses V({min(shared)!r})"
+    if results := _names("B", segment.waiting.writes):
+        for other in later:
+            touched = _names("B", other.effects.touches)
+            if other.effects.runs_user_code or None in touched or touched & results:
+                return f"{other.step!r} may use B({min(touched & results or results)!r})"
+    return None
+
+
+def _names(kind: str, places: set[tuple[str, str]]) -> set[str]:
+    return {name for each, name in places if each == kind}

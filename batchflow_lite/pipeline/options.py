@@ -1,0 +1,51 @@
+"""The options of `run` and its kin."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from batchflow_lite.data.schedule import SCHEDULE_OPTIONS
+from batchflow_lite.errors import unknown
+
+_BY_POSITION = SCHEDULE_OPTIONS[:5]
+
+
+class RunOptions(TypedDict, total=False):
+    """How to walk through the dataset. The first five may be given by position, in this order."""
+
+    batch_size: int
+    #: `True` for a new random order in each epoch; an integer is also the `seed`.
+    shuffle: Any
+    #: The most batches.
+    n_iters: int | None
+    #: The most epochs. `None` is endless.
+    n_epochs: int | None
+    #: Leave out an epoch's last batch if it is short.
+    drop_last: bool
+    #: Fixes the order, `R`, `batch.random`, initial weights and dropout.
+    seed: Any
+    #: Draw each batch at random, with replacement.
+    replace: bool
+    #: Show a progress bar.
+    bar: bool
+    #: The same as `bar`.
+    notifier: bool
+    #: `False` runs model steps a batch at a time. The results are the same.
+    fuse: bool
+
+
+def read_options(args: tuple[Any, ...], given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a call, over those that `run(lazy=True)` stored."""
+    for name in given:
+        if name not in RunOptions.__annotations__:
+            raise TypeError(unknown("option", name, [*RunOptions.__annotations__, "lazy"]))
+    if len(args) > len(_BY_POSITION):
+        raise TypeError(f"Only {', '.join(_BY_POSITION)} can be given by position.")
+    options = dict(**dict(zip(_BY_POSITION, args, strict=False)), **given)
+    if "notifier" in options:
+        options["bar"] = options.pop("notifier")
+    for related in (("n_iters", "n_epochs"), ("seed",)):
+        if any(name in options for name in related):
+            stored = {name: value for name, value in stored.items() if name not in related}
+    return {**stored, **options}

@@ -1,0 +1,313 @@
+"""`Pipeline`: the face of a plan and its state."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+from batchflow_lite.config import Config
+from batchflow_lite.data.actions import actions_of
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.data.schedule import Cursor
+from batchflow_lite.errors import check_names, nearest
+from batchflow_lite.expressions import Expression
+from batchflow_lite.expressions.modes import read_mode
+from batchflow_lite.pipeline import lone
+from batchflow_lite.pipeline.chain import Chain
+from batchflow_lite.pipeline.collect import Collect
+from batchflow_lite.pipeline.explain import explain
+from batchflow_lite.pipeline.options import RunOptions, read_options
+from batchflow_lite.pipeline.plan import Plan, Step
+from batchflow_lite.pipeline.run import Run
+from batchflow_lite.pipeline.state import State
+from batchflow_lite.pipeline.steps import (
+    Action,
+    Group,
+    check_probability,
+    check_times,
+    find_function,
+    is_any_action,
+    unknown_action,
+)
+from batchflow_lite.pipeline.variables import InitVariable
+
+_COLLECT_BATCH_SIZE = 256
+
+
+class Pipeline(Chain):
+    """Steps to run on each batch of a dataset. Without a dataset it is a template, to be bound with `>>` or `<<`.
+
+    Chaining and the operators return a new pipeline with fresh variables and dynamic models, and never change
+    their operands. Any action of the batch class is a method here.
+    """
+
+    def __init__(self, dataset: Dataset | None = None, config: Any = None) -> None:
+        if dataset is not None and not isinstance(dataset, Dataset):
+            raise TypeError(f"Expected a Dataset, found {type(dataset).__name__}.")
+        self._dataset = dataset
+        self._config = Config(config)
+        self._plan = Plan()
+        #: What `run(lazy=True)` stored.
+        self._options: dict[str, Any] = {}
+        #: The arguments of the last `next_batch`, and the run that it draws from.
+        self._open: tuple[Any, Run] | None = None
+
+    @cached_property
+    def _state(self) -> State:
+        return State(self, self._plan, self._dataset, self._config)
+
+    @property
+    def dataset(self) -> Dataset | None:
+        """The dataset, or `None` for a template."""
+        return self._dataset
+
+    @property
+    def config(self) -> Config:
+        """The values that `C` reads."""
+        return self._config
+
+    @property
+    def before(self) -> Once:
+        """Adds steps to this very pipeline that run once, before the first batch of each run."""
+        return Once(self, "before")
+
+    @property
+    def after(self) -> Once:
+        """Adds steps to this very pipeline that run once, when a run has reached its end."""
+        return Once(self, "after")
+
+    def __repr__(self) -> str:
+        steps = "".join(f"\n    .{each!r}" for each in (*self._plan.declarations, *self._plan.steps))
+        return f"Pipeline({'' if self._dataset is None else repr(self._dataset)}){steps}"
+
+    # Making new pipelines
+
+    def __getattr__(self, name: str) -> Callable[..., Self]:
+        if name.startswith("_"):
+            return object.__getattribute__(self, name)  # type: ignore[no-any-return]
+        own = tuple(each for each in dir(type(self)) if not each.startswith("_"))
+        # A template's batch class may not exist yet, so only a slip for one of our own methods is sure.
+        if self._dataset is not None or nearest(name, own, cutoff=0.8):
+            self._check_action(name, own)
+        return lambda *args, **kwargs: self._add(Action(name, args, kwargs))
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *actions_of(Batch if self._dataset is None else self._dataset.batch_class)]
+
+    def __add__(self, other: Pipeline) -> Self:
+        if not isinstance(other, Pipeline):
+            return NotImplemented
+        if self._dataset is not None and other._dataset is not None and self._dataset is not other._dataset:
+            raise ValueError("Cannot add pipelines of different datasets. Add templates, and bind their sum.")
+        total = self._extend(other._plan) << other._config
+        total._options |= other._options
+        return total if other._dataset is None else total << other._dataset
+
+    def __mul__(self, times: Any) -> Self:
+        """Repeat the steps."""
+        return self._grouped(times=times if isinstance(times, Expression) else check_times(times))
+
+    __rmul__ = __mul__
+
+    def __matmul__(self, chance: Any) -> Self:
+        """Run the steps on each batch with this probability."""
+        return self._grouped(probability=chance if isinstance(chance, Expression) else check_probability(chance))
+
+    def __lshift__(self, other: Dataset | Mapping[Any, Any]) -> Self:
+        """Bind a dataset, or merge in a config."""
+        bound = self._extend(Plan())
+        if isinstance(other, Dataset):
+            bound._dataset = other
+        elif isinstance(other, Mapping):
+            bound._config.update(other)
+        else:
+            return NotImplemented
+        return bound
+
+    __rshift__ = __rrshift__ = __rlshift__ = __lshift__
+
+    def _extend(self, addition: Plan) -> Self:
+        return self._with_plan(self._plan + addition)
+
+    def _add(self, step: Step) -> Self:
+        return self._extend(Plan(steps=(step,)))
+
+    def _grouped(self, **how: Any) -> Self:
+        return self._with_plan(replace(self._plan, steps=(Group(self._plan.steps, **how),)))
+
+    def _with_plan(self, plan: Plan) -> Self:
+        derived = type(self)(self._dataset, self._config)
+        derived._plan, derived._options = plan, dict(self._options)
+        return derived
+
+    def _check_action(self, name: str, also: tuple[str, ...]) -> None:
+        if not is_any_action(name) and find_function(name, self._plan.namespaces) is None:
+            batch_class = Batch if self._dataset is None else self._dataset.batch_class
+            raise AttributeError(unknown_action(name, batch_class, also))
+
+    # Running
+
+    def run(self, *args: Any, lazy: bool = False, **options: Unpack[RunOptions]) -> Self:
+        """Run the steps on every batch, for one epoch unless told otherwise, and return this pipeline.
+
+        A second run goes on to new epochs. `lazy=True` only stores the options, for a later `run`,
+        `gen_batch` or `next_batch`.
+        """
+        if lazy:
+            self._options, self._open = read_options(args, options, self._options), None
+        else:
+            self._start(self._plan.steps, self._read(args, options), default_epochs=1, can_fuse=True).complete()
+        return self
+
+    def gen_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Iterator[Batch]:
+        """Like `run`, but yield each batch when its steps are done."""
+        return self._generate(self._start(self._plan.steps, self._read(args, options), default_epochs=1))
+
+    def next_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Batch:
+        """Run the next batch and return it. It is endless unless given a length; then it raises `StopIteration`."""
+        if self._open is None or self._open[0] != (args, options):
+            run = self._start(self._plan.steps, self._read(args, options), None, continues=self._open is not None)
+            self._open = (args, options), run
+        try:
+            batch = self._open[1].advance()
+        except StopIteration as error:
+            raise _stray(error) from error
+        if batch is None:
+            raise StopIteration("The run has ended. Call reset('iter') to start another.")
+        return batch
+
+    def collect(self, expression: Any, *args: Any, **options: Unpack[RunOptions]) -> Any:
+        """Run one epoch, and return the expression's value for all items as one array, in the dataset's order.
+
+        A tuple or a dict of expressions gives a tuple or a dict of arrays.
+        """
+        settings = {"batch_size": self._options.get("batch_size", _COLLECT_BATCH_SIZE)}
+        settings = self._state.evaluate(read_options(args, options, settings))
+        if any(settings.get(name) for name in ("n_iters", "drop_last", "replace")) or settings.get("n_epochs", 1) != 1:
+            raise TypeError("`collect` visits each item once, so it takes no n_iters, n_epochs, drop_last or replace.")
+        step = Collect(expression)
+        self._start((*self._plan.steps, step), settings, default_epochs=1, can_fuse=True).complete()
+        assert self._dataset is not None
+        return step.result(self._dataset.index)
+
+    def execute_for(self, batch: Batch) -> Batch:
+        """Run the steps on this batch."""
+        return lone.execute(self._state, batch)
+
+    def __call__(self, /, **data: Any) -> Batch:
+        """Run the steps on this data, which takes the place of what `load` would read. A scalar is one item."""
+        return lone.execute(self._state, lone.batch_from(data, lone.batch_class_for(self._state)), has_own_data=True)
+
+    def reset(self, *what: Any) -> Self:
+        """Forget the position in the data (`'iter'`, the default), the `'variables'`, or the dynamic `'models'`."""
+        parts = [part for each in what for part in ([each] if isinstance(each, str) else each)] or ["iter"]
+        check_names("thing to reset", parts, ("iter", "variables", "vars", "models"))
+        if "iter" in parts:
+            self._state.cursor, self._open = Cursor.start(), None
+        if "variables" in parts or "vars" in parts:
+            self._state.variables.reset()
+        if "models" in parts:
+            self._state.models.held.clear()
+            self._rebind()
+        return self
+
+    def explain(self) -> str:
+        """The steps, with what is fused and compiled and what prevents it."""
+        return explain(self._state)
+
+    def _read(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        return self._state.evaluate(read_options(args, options, self._options))
+
+    def _start(
+        self,
+        steps: tuple[Step, ...],
+        options: Mapping[str, Any],
+        default_epochs: int | None,
+        can_fuse: bool = False,
+        continues: bool = False,
+    ) -> Run:
+        if continues and self._open is not None:
+            self._open[1].abandon()
+        run = Run(self._state, steps, options, default_epochs, can_fuse and options.get("fuse", True), continues)
+        self._open = None
+        return run
+
+    def _rebind(self) -> None:
+        """Make `next_batch` look its models up again."""
+        if self._open is not None:
+            self._open = None, self._open[1]
+
+    @staticmethod
+    def _generate(run: Run) -> Iterator[Batch]:
+        try:
+            while (batch := run.advance()) is not None:
+                yield batch
+        except StopIteration as error:
+            raise _stray(error) from error
+        finally:
+            run.abandon()
+
+    # Variables and models, now
+
+    def get_variable(self, name: str, default: Any = None, *, create: bool = False) -> Any:
+        """A variable's value. With `create=True`, one that does not exist starts as `default`."""
+        if create:
+            InitVariable(name, default).declare(self._state)
+        return self._state.variables.get(name)
+
+    v = get_variable
+
+    def has_variable(self, name: str) -> bool:
+        """Whether the variable exists."""
+        return name in self._state.variables
+
+    def set_variable(self, name: str, value: Any, mode: str = "w") -> None:
+        """Store a value now. A new name makes a variable, unless it looks like a slip for one that exists."""
+        variables = self._state.variables
+        if name not in variables and not nearest(name, variables.names, cutoff=0.75):
+            InitVariable(name).declare(self._state)
+        variables.writer(name, read_mode(mode))(value)
+
+    def get_model_by_name(self, name: str) -> Any:
+        """A model, with every step so far applied."""
+        return self._state.model(name)
+
+    m = get_model_by_name
+
+
+class Once(Chain):
+    """`pipeline.before` or `pipeline.after`. As in BatchFlow, its methods add to that pipeline itself."""
+
+    def __init__(self, pipeline: Pipeline, section: str) -> None:
+        self.pipeline = pipeline
+        self._section = section
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if hasattr(Pipeline, name):
+            return getattr(self.pipeline, name)
+        if find_function(name, self.pipeline._plan.namespaces) is None:
+            raise AttributeError(f"`{self._section}` has no batch, so {name!r} must come from add_namespace.")
+        return functools.partial(self.call, find_function(name, self.pipeline._plan.namespaces))
+
+    def _extend(self, addition: Plan) -> Self:
+        self.pipeline._plan += addition
+        if "_state" in vars(self.pipeline):
+            self.pipeline._state.extend(addition)
+        return self
+
+    def _add(self, step: Step) -> Self:
+        return self._extend(Plan(before=(step,)) if self._section == "before" else Plan(after=(step,)))
+
+
+def _stray(error: StopIteration) -> RuntimeError:
+    """An error that a loop over batches cannot take for their end."""
+    wrapper = RuntimeError("A step raised StopIteration. To end a run, raise StopPipeline.")
+    for note in getattr(error, "__notes__", ()):
+        wrapper.add_note(note)
+    return wrapper

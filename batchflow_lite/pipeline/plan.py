@@ -1,0 +1,126 @@
+"""What a pipeline will do, as a value that never changes."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch, RunContext, index_of, iteration_of
+from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.sources import Column
+from batchflow_lite.errors import ItemError
+from batchflow_lite.expressions import Binder, Effects
+
+if TYPE_CHECKING:
+    from batchflow_lite.pipeline.state import State
+
+_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+_MOST_IDS_SHOWN = 128
+
+
+def _users_line() -> str:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith((_PACKAGE, "<string>")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Written(ABC):
+    """A link of a chain. It remembers where the user wrote it, so that an error can point there."""
+
+    origin: str = field(default_factory=_users_line, kw_only=True)
+
+    @abstractmethod
+    def __repr__(self) -> str:
+        """The link as the user typed it."""
+
+    def blame(self, error: BaseException, batch: Batch | None = None) -> None:
+        """Note this link, and the batch that it was given, on an error."""
+        note = f"In the step {self!r}, written at {self.origin}"
+        if batch is not None and len(batch):
+            ids = index_of(batch).indices
+            shown = np.array2string(ids, separator=", ", threshold=_MOST_IDS_SHOWN, formatter={"int": str})
+            note += f", on batch {iteration_of(batch)} with ids {shown}"
+            if isinstance(error, ItemError) and error.item is None and error.row < len(ids):
+                error.item = ids.item(error.row)
+        error.add_note(note)
+
+
+class Declaration(Written):
+    """A variable or a model. It holds for the whole pipeline, wherever in the chain it is written."""
+
+    name: Any
+
+    @abstractmethod
+    def declare(self, state: State) -> None: ...
+
+
+class Step(Written):
+    """Something to do for each batch."""
+
+    @abstractmethod
+    def bind(self, setting: Setting) -> Bound:
+        """Work out everything that is the same for all batches of a run."""
+
+    def walk(self) -> Iterator[Step]:
+        """This step and any inside it."""
+        yield self
+
+
+@dataclass
+class Setting:
+    """What steps are bound to."""
+
+    state: State
+    batch_class: type[Batch]
+    run: RunContext
+    #: The index of the batches, where it is known beforehand.
+    index: DatasetIndex | None = None
+    #: The batch comes with its data, which `load` must not replace.
+    has_own_data: bool = False
+    #: Every column that the batches take rows from.
+    columns: list[Column] = field(default_factory=list)
+    #: The models that the steps train.
+    trained: list[Any] = field(default_factory=list)
+
+    def binder(self) -> Binder:
+        return Binder(self.state, self.batch_class)
+
+
+@dataclass(eq=False)
+class Bound:
+    """A step as a function of the batch."""
+
+    step: Step
+    run: Callable[[Batch], Batch]
+    effects: Effects
+    #: It is the library's own and shows nothing, so it may run later, on a copy of what it reads.
+    can_wait: bool = False
+    #: On several batches laid end to end, it gives the same as on each.
+    rowwise: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A pipeline without its data, config and state."""
+
+    declarations: tuple[Declaration, ...] = ()
+    before: tuple[Step, ...] = ()
+    steps: tuple[Step, ...] = ()
+    after: tuple[Step, ...] = ()
+    namespaces: tuple[Any, ...] = ()
+
+    def __add__(self, other: Plan) -> Plan:
+        return Plan(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))
+
+    def walk(self) -> Iterator[Step]:
+        """Every step that runs for each batch."""
+        for step in self.steps:
+            yield from step.walk()

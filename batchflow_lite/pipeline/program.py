@@ -1,0 +1,73 @@
+"""A plan's steps, bound for one run, with the fusable ones routed through a queue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.making import has_own_constructor
+from batchflow_lite.data.sources import check_paired
+from batchflow_lite.pipeline.fusion import Segment, find_segments, takes_whole_windows
+from batchflow_lite.pipeline.plan import Bound, Setting, Step
+from batchflow_lite.pipeline.queue import MOST_KEPT_BYTES, Queue
+from batchflow_lite.pipeline.steps import bind_all, run_all
+
+
+class Program:
+    """What the run loop executes."""
+
+    def __init__(self, steps: tuple[Step, ...], setting: Setting, fuse: bool) -> None:
+        self.setting = setting
+        #: The steps as written.
+        self.bound = bind_all(steps, setting)
+        if setting.index is not None:
+            check_paired(setting.columns, setting.index.root)
+        self.segments = find_segments(self.bound) if fuse else []
+        fused = [segment for segment in self.segments if segment.obstacle is None]
+        self.queue = Queue(setting.state, setting.run, fused)
+        #: The steps to run for each batch.
+        self.steps = self._route(fused) if fused else self.bound
+        self.constructs_batches = has_own_constructor(setting.batch_class)
+        #: Whether `run_joined` can take the place of `steps`.
+        self.joins = len(fused) == 1 and not self.constructs_batches and takes_whole_windows(self.bound, fused[0])
+        self._most_joined = 1
+
+    @property
+    def room(self) -> int:
+        """How many batches `run_joined` takes next."""
+        return min(self.queue.limit, self.queue.lanes[0].call.window.capacity, self._most_joined)
+
+    def run_joined(self, joined: Batch, sizes: Sequence[int]) -> bool:
+        """Run several batches that were made as one. `False` means that none ran, and each must on its own."""
+        (lane,) = self.queue.lanes
+        try:
+            joined = run_all(self.steps[:-1], joined)
+            self.queue.put(lane, joined, lane.call.read_feeds(joined), sizes)
+        except Exception:  # only a batch at a time can tell whose error it is
+            self.joins = False
+            self.queue.drain()
+            return False
+        size = sum(getattr(each, "nbytes", 0) for each in vars(joined).values())
+        self._most_joined = max(1, MOST_KEPT_BYTES * len(sizes) // size)
+        self.queue.drain()
+        return True
+
+    def _route(self, fused: Sequence[Segment]) -> list[Bound]:
+        entrances = {lane.call: self.queue.entrance(lane) for lane in self.queue.lanes}
+        followers = {follower for segment in fused for follower in segment.followers}
+        steps = [
+            Bound(each.step, entrances[each], each.effects) if each in entrances else each
+            for each in self.bound
+            if each not in followers
+        ]
+        return [self._guard(each) if each.effects.opaque else each for each in steps]
+
+    def _guard(self, bound: Bound) -> Bound:
+        drain_if_exposed, run = self.queue.drain_if_exposed, bound.run
+
+        def guarded(batch: Batch) -> Batch:
+            drain_if_exposed()
+            return run(batch)
+
+        return replace(bound, run=guarded)

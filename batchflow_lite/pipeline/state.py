@@ -1,0 +1,78 @@
+"""Everything about one pipeline that running it changes."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from batchflow_lite.config import Config
+from batchflow_lite.data.batch import Batch, RunContext
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.data.making import enrol
+from batchflow_lite.data.schedule import Cursor
+from batchflow_lite.expressions import Binder
+from batchflow_lite.expressions.binder import has_expression
+from batchflow_lite.pipeline.model_store import ModelStore
+from batchflow_lite.pipeline.plan import Plan, Setting, Step
+from batchflow_lite.pipeline.steps import bind_all, run_all
+from batchflow_lite.pipeline.variables import Variables
+from batchflow_lite.rng import derive_seed
+
+
+class State:
+    """A pipeline's variables, models and position in the data. It is the scope of the pipeline's expressions."""
+
+    def __init__(self, pipeline: Any, plan: Plan, dataset: Dataset | None, config: Config) -> None:
+        self.pipeline = pipeline
+        self.plan = Plan()
+        self.dataset = dataset
+        self.config = config
+        self.variables = Variables()
+        self.models = ModelStore(self)
+        self.cursor = Cursor.start()
+        #: The latest loss and the like, for the progress bar.
+        self.readings: dict[str, float] = {}
+        self.has_started = False
+        self._lone_batches = itertools.count()
+        self.extend(plan)
+
+    def extend(self, addition: Plan) -> None:
+        """Take on more of a plan."""
+        self.plan += addition
+        for declaration in addition.declarations:
+            declaration.declare(self)
+
+    def model(self, name: str) -> Any:
+        return self.models.get(name)
+
+    def binder(self) -> Binder:
+        return Binder(self, Batch)
+
+    def fixed(self, value: Any, role: str) -> Any:
+        """The value of a name or the like, which may come from the config."""
+        return self.binder().fixed(value, role)
+
+    def evaluate(self, value: Any) -> Any:
+        """The value of expressions outside any batch."""
+        return self.binder().reader(value)(self.enrol_lone(Batch(0))) if has_expression(value) else value
+
+    def enrol_lone(self, batch: Batch) -> Batch:
+        """Make a batch that is part of no run this pipeline's own, with a random stream of its own."""
+        number = next(self._lone_batches)
+        dataset = self.dataset if batch._run.dataset is None else batch._run.dataset
+        run = RunContext(derive_seed(self.cursor.seed, "lone"), self.pipeline, dataset, first_batch=number, total=1)
+        return enrol(batch, run, number)
+
+    def begin(self) -> None:
+        """Do what comes before a run's first batch."""
+        self.variables.reset(per_run_only=True)
+        self.readings.clear()
+        self.run_once(self.plan.before)
+        self.has_started = True
+
+    def run_once(self, steps: tuple[Step, ...]) -> None:
+        """Run `before` or `after` steps, which have an empty batch."""
+        if steps:
+            batch = self.enrol_lone(Batch(0))
+            for step in steps:  # bound one by one, since each may change what the next refers to
+                run_all(bind_all((step,), Setting(self, Batch, batch._run)), batch)

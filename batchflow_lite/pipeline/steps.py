@@ -1,0 +1,236 @@
+"""The steps that do not involve a model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from batchflow_lite.data.actions import actions_of, family, is_action, is_pure
+from batchflow_lite.data.batch import Batch, attach, load_columns, random_of
+from batchflow_lite.data.making import succeed
+from batchflow_lite.errors import SkipBatchException, StopPipeline, unknown
+from batchflow_lite.expressions import Effects
+from batchflow_lite.expressions.binder import has_expression
+from batchflow_lite.expressions.names import merging
+from batchflow_lite.expressions.tree import describe, describe_arguments
+from batchflow_lite.pipeline.plan import Bound, Setting, Step
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Action(Step):
+    """An action of the batch class, or else a function of one of the pipeline's namespaces."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def bind(self, setting: Setting) -> Bound:
+        name, batch_class = self.name, setting.batch_class
+        if not is_action(batch_class, name):
+            function = find_function(name, setting.state.plan.namespaces)
+            if function is not None:
+                kwargs = dict(self.kwargs)
+                return Call(function, self.args, kwargs, kwargs.pop("save_to", None)).bind_as(self, setting)
+            if not is_any_action(name):  # another class's action may suit a batch that an earlier step returns
+                raise AttributeError(unknown_action(name, batch_class))
+        if name == "load" and batch_class.load is Batch.load and (load := self._bind_load(setting)):
+            return load
+
+        binder = setting.binder()
+        call = binder.caller(self.args, self.kwargs)
+        binder.effects.edits_batch = True
+        binder.effects.opaque |= not is_pure(batch_class, name)
+        methods: dict[type, Callable[..., Any]] = {}
+
+        def run(batch: Batch) -> Batch:
+            kind = type(batch)
+            if kind not in methods:
+                if not is_action(kind, name):
+                    raise AttributeError(unknown_action(name, kind))
+                methods[kind] = getattr(kind, name)
+            result = call(methods[kind], batch, batch)
+            if not isinstance(result, Batch):
+                raise TypeError(f"The action {name!r} returned {describe(result)}, not a batch. Add `return self`.")
+            return result if result is batch else succeed(result, batch)
+
+        return Bound(self, run, binder.effects)
+
+    def _bind_load(self, setting: Setting) -> Bound | None:
+        """`load` with its source read and checked before the first batch, if the source is the same for all."""
+        if not setting.binder().is_fixed((self.args, self.kwargs)):
+            return None
+        if setting.has_own_data:
+            return Bound(self, lambda batch: batch, Effects(), rowwise=True)
+        if setting.index is None:
+            return None
+        args, kwargs = setting.state.fixed((self.args, self.kwargs), "The source")
+        columns = load_columns(setting.run, setting.batch_class, setting.index, *args, **kwargs)
+        setting.columns += columns.values()
+        root = setting.index.root
+
+        def run(batch: Batch) -> Batch:
+            return attach(batch, columns) if batch._whole.root is root else batch.load(*args, **kwargs)
+
+        return Bound(self, run, Effects(writes={("B", name) for name in columns}), rowwise=True)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({describe_arguments(self.args, self.kwargs)})"
+
+
+def find_function(name: str, namespaces: tuple[Any, ...]) -> Any:
+    """The function of this name in the first namespace that has one."""
+    return next((getattr(space, name) for space in namespaces if hasattr(space, name)), None)
+
+
+def is_any_action(name: str) -> bool:
+    """Whether any batch class has this action."""
+    return any(is_action(each, name) for each in family(Batch))
+
+
+def unknown_action(name: str, batch_class: type, also: tuple[str, ...] = ()) -> str:
+    """The message for a step that this batch class cannot take."""
+    if callable(getattr(batch_class, name, None)):
+        return f"{batch_class.__name__}.{name} is not an action. Put @action above it."
+    return unknown(f"action of {batch_class.__name__}", name, [*actions_of(batch_class), *also])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Step):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    save_to: Any
+
+    def bind(self, setting: Setting) -> Bound:
+        return self.bind_as(self, setting)
+
+    def bind_as(self, step: Step, setting: Setting, is_builtin: bool = False) -> Bound:
+        binder = setting.binder()
+        function, call = binder.reader(self.function), binder.caller(self.args, self.kwargs)
+        store = binder.writer(self.save_to)
+        binder.effects.opaque |= not is_builtin and self.function is not print
+
+        def run(batch: Batch) -> Batch:
+            store(batch, call(function(batch), batch))
+            return batch
+
+        return Bound(step, run, binder.effects, can_wait=is_builtin)
+
+    def __repr__(self) -> str:
+        if self.function is print:
+            return f"print({describe_arguments(self.args, self.kwargs)})"
+        return f"call({self._describe()})"
+
+    def _describe(self) -> str:
+        stored = {} if self.save_to is None else {"save_to": self.save_to}
+        return describe_arguments((self.function, *self.args), self.kwargs | stored)
+
+
+class GatherMetrics(Call):
+    def bind(self, setting: Setting) -> Bound:
+        kind = setting.binder().fixed(self.function, "The metrics class")
+        is_builtin = kind.__module__.startswith("batchflow_lite.")
+        return Call(kind, self.args, self.kwargs, merging(self.save_to)).bind_as(self, setting, is_builtin)
+
+    def __repr__(self) -> str:
+        return f"gather_metrics({self._describe()})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update(Step):
+    target: Any
+    value: Any
+
+    def bind(self, setting: Setting) -> Bound:
+        binder = setting.binder()
+        read, store = binder.reader(self.value), binder.writer(self.target)
+        # A literal such as [] belongs to the plan, so a variable must not grow that very list.
+        is_literal = isinstance(self.value, list | dict | set) and not has_expression(self.value)
+
+        def run(batch: Batch) -> Batch:
+            store(batch, copy.copy(self.value) if is_literal else read(batch))
+            return batch
+
+        return Bound(self, run, binder.effects, can_wait=True)
+
+    def __repr__(self) -> str:
+        return f"update({describe(self.target)}, {describe(self.value)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Group(Step):
+    """Steps that run `times` over, or with some `probability`."""
+
+    steps: tuple[Step, ...]
+    times: Any = 1
+    probability: Any = None
+
+    def bind(self, setting: Setting) -> Bound:
+        binder, inner = setting.binder(), bind_all(self.steps, setting)
+        times, probability = binder.reader(self.times), binder.reader(self.probability)
+        binder.effects.ordered |= self.probability is not None
+
+        def run(batch: Batch) -> Batch:
+            if self.probability is None or random_of(batch).random() < check_probability(probability(batch)):
+                for _ in range(check_times(times(batch))):
+                    batch = run_all(inner, batch)
+            return batch
+
+        return Bound(self, run, Effects.of([binder.effects, *(each.effects for each in inner)]))
+
+    def blame(self, error: BaseException, batch: Batch | None = None) -> None:
+        if not getattr(error, "__notes__", None):  # else a step inside has, and more exactly
+            super().blame(error, batch)
+
+    def walk(self) -> Iterator[Step]:
+        yield self
+        for step in self.steps:
+            yield from step.walk()
+
+    def __repr__(self) -> str:
+        how = f"* {describe(self.times)}" if self.probability is None else f"@ {describe(self.probability)}"
+        return f"({'.'.join(map(repr, self.steps))}) {how}"
+
+
+def check_times(times: Any) -> int:
+    """The right side of `pipeline * times`."""
+    if not hasattr(times, "__index__"):
+        raise TypeError(f"Expected a whole number of repeats, found {times!r}.")
+    if times < 0:
+        raise ValueError(f"Expected zero or more repeats, found {times!r}.")
+    return int(times)
+
+
+def check_probability(probability: Any) -> float:
+    """The right side of `pipeline @ probability`."""
+    if not 0 <= probability <= 1:
+        raise ValueError(f"Expected a probability from 0 to 1, found {probability!r}.")
+    return float(probability)
+
+
+def bind_all(steps: tuple[Step, ...], setting: Setting) -> list[Bound]:
+    """Bind steps, and note the step on an error."""
+    bound = []
+    for step in steps:
+        try:
+            bound.append(step.bind(setting))
+        except Exception as error:
+            step.blame(error)
+            raise
+    return bound
+
+
+def run_all(steps: list[Bound], batch: Batch) -> Batch:
+    """Run steps in order, and note the step and the batch on an error."""
+    for bound in steps:
+        try:
+            batch = bound.run(batch)
+        except (SkipBatchException, StopPipeline):
+            raise
+        except Exception as error:
+            if error is not batch._run.deferred_error:
+                bound.step.blame(error, batch)
+            raise
+    return batch

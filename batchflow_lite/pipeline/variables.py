@@ -1,0 +1,101 @@
+"""A pipeline's variables."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from batchflow_lite.errors import UnknownNameError, nearest, unknown
+from batchflow_lite.expressions.binder import has_expression
+from batchflow_lite.expressions.modes import COMBINE
+from batchflow_lite.expressions.tree import describe
+from batchflow_lite.pipeline.plan import Declaration
+
+if TYPE_CHECKING:
+    from batchflow_lite.pipeline.state import State
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InitVariable(Declaration):
+    name: Any
+    default: Any = None
+    #: `None` or `False`; `True` for the default; a function; or a value.
+    on_each_run: Any = None
+
+    def declare(self, state: State) -> None:
+        resets = self.on_each_run is not None and self.on_each_run is not False
+        value = self.on_each_run if resets and self.on_each_run is not True else self.default
+
+        def initial() -> Any:
+            if resets and callable(value) and not has_expression(value):
+                return value()
+            return copy.deepcopy(state.evaluate(value))  # so that no pipeline changes the plan's own list
+
+        state.variables.declare(state.fixed(self.name, "A variable's name"), initial, resets)
+
+    def __repr__(self) -> str:
+        return f"init_variable({describe(self.name)})"
+
+
+class Variables:
+    """Named values, each made when it is first used."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        #: Set while model steps wait. It is told a variable's name before any use, and whether that can be undone.
+        self.watcher: Callable[[str, bool], None] | None = None
+        self._initial: dict[str, Callable[[], Any]] = {}
+        self._per_run: list[str] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._initial
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._initial)
+
+    def declare(self, name: str, initial: Callable[[], Any], per_run: bool = False) -> None:
+        """Add a variable, unless it exists."""
+        if name not in self._initial:
+            self._initial[name] = initial
+            self._per_run += [name] * per_run
+
+    def reset(self, per_run_only: bool = False) -> None:
+        for name in self._per_run if per_run_only else self._initial:
+            if self.watcher is not None:
+                self.watcher(name, False)
+            self.values.pop(name, None)
+
+    def get(self, name: str) -> Any:
+        if name not in self.values:
+            self._check(name)
+            self.values[name] = self._initial[name]()
+        if self.watcher is not None:
+            self.watcher(name, True)
+        return self.values[name]
+
+    def reader(self, name: str) -> Callable[[], Any]:
+        self._check(name)
+        return lambda: self.get(name)
+
+    def writer(self, name: str, mode: str) -> Callable[[Any], None]:
+        self._check(name)
+        combine, values, replaces = COMBINE[mode], self.values, mode == "w"
+
+        def write(value: Any) -> None:
+            current = self.get(name)
+            if mode == "a" and type(current) is list:
+                current.append(value)
+                return
+            if self.watcher is not None and not replaces:
+                self.watcher(name, current is None or type(current) is list)
+            values[name] = combine(current, value)
+
+        return write
+
+    def _check(self, name: str) -> None:
+        if name not in self._initial:
+            advice = "" if nearest(name, self._initial) else f" Declare it with init_variable({name!r})."
+            raise UnknownNameError(unknown("variable", name, self._initial) + advice)

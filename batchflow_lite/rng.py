@@ -1,0 +1,59 @@
+"""Random streams that depend only on a seed and a position, so that no draw shifts another."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from typing import Any
+
+import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
+from numpy.typing import DTypeLike
+
+
+class _Key(ISpawnableSeedSequence):
+    """Seeds a generator from a hash of its key, several times faster than `SeedSequence`."""
+
+    def __init__(self, parts: tuple[int | str, ...]) -> None:
+        self._parts = parts
+        self._children = 0
+
+    def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> np.ndarray:
+        word = np.dtype(dtype)
+        digest = hashlib.shake_128(repr(self._parts).encode()).digest(n_words * word.itemsize)
+        return np.frombuffer(digest, word)
+
+    def spawn(self, n_children: int) -> list[Any]:
+        first, self._children = self._children, self._children + n_children
+        return [_Key((*self._parts, child)) for child in range(first, self._children)]
+
+
+def stream(seed: int, *key: int | str) -> np.random.Generator:
+    """The generator for one use of a seed, such as `stream(seed, "order", epoch)`."""
+    return np.random.Generator(np.random.PCG64(_Key((seed, *key))))  # type: ignore[arg-type]
+
+
+def derive_seed(seed: int, *key: int | str) -> int:
+    """A 31-bit seed for a library that takes a number."""
+    return int(_Key((seed, *key)).generate_state(1)[0]) >> 1
+
+
+def fresh_seed() -> int:
+    """A seed from the operating system."""
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+def as_seed(value: object, option: str = "seed") -> int:
+    """An integer as it is, or a seed drawn from a NumPy generator."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return int.from_bytes(value.bytes(8)) >> 1
+    raise TypeError(f"Expected an integer or a NumPy generator as `{option}`, found {value!r}.")
+
+
+def read_shuffle(shuffle: object) -> tuple[bool, int | None]:
+    """Whether `shuffle` asks for a random order, and the seed that it names."""
+    if shuffle is None or isinstance(shuffle, bool | np.bool_):
+        return bool(shuffle), None
+    return True, as_seed(shuffle, "shuffle")
