@@ -45,6 +45,7 @@ class ModelStep(Step):
         feeder, storer = setting.binder(), setting.binder()
         name, fetches = feeder.fixed(self.name, "A model's name"), feeder.fixed(self.fetches, "`fetches`")
         model, store = setting.state.model(name), storer.writer(self.save_to)
+        setting.models[name] = model
         named = dict(self.feeds)
         if self.mode == "train":
             named = setting.state.models.live_feeds(name) | named

@@ -169,7 +169,7 @@ class Pipeline(Chain):
 
     def next_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Batch:
         """Run the next batch and return it. It is endless unless given a length; then it raises `StopIteration`."""
-        if self._open is None or self._open[0] != (args, options):
+        if self._open is None or self._open[0] != (args, options) or self._open[1].has_stale_models:
             run = self._start(self._plan.steps, self._read(args, options), None, continues=self._open is not None)
             self._open = (args, options), run
         try:
@@ -212,7 +212,6 @@ class Pipeline(Chain):
             self._state.variables.reset()
         if "models" in parts:
             self._state.models.held.clear()
-            self._rebind()
         return self
 
     def explain(self) -> str:
@@ -235,11 +234,6 @@ class Pipeline(Chain):
         run = Run(self._state, steps, options, default_epochs, can_fuse and options.get("fuse", True), continues)
         self._open = None
         return run
-
-    def _rebind(self) -> None:
-        """Make `next_batch` look its models up again."""
-        if self._open is not None:
-            self._open = None, self._open[1]
 
     @staticmethod
     def _generate(run: Run) -> Iterator[Batch]:

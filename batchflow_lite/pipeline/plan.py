@@ -47,6 +47,7 @@ class Written(ABC):
         if batch is not None and len(batch):
             ids = index_of(batch).indices
             shown = np.array2string(ids, separator=", ", threshold=_MOST_IDS_SHOWN, formatter={"int": str})
+            shown = shown.replace("\n", "")
             note += f", on batch {iteration_of(batch)} with ids {shown}"
             if isinstance(error, ItemError) and error.item is None and error.row < len(ids):
                 error.item = ids.item(error.row)
@@ -87,7 +88,8 @@ class Setting:
     has_own_data: bool = False
     #: Every column that the batches take rows from.
     columns: list[Column] = field(default_factory=list)
-    #: The models that the steps train.
+    #: The models that the steps use, by name, and those of them that they train.
+    models: dict[str, Any] = field(default_factory=dict)
     trained: list[Any] = field(default_factory=list)
 
     def binder(self) -> Binder:

@@ -62,6 +62,11 @@ class Run:
         self._bar = Bar(self.walk.total, state.readings) if options.get("bar") else None
         self._is_over = False
 
+    @property
+    def has_stale_models(self) -> bool:
+        """Whether a model was reset or loaded since the steps were bound."""
+        return any(self.state.model(name) is not model for name, model in self.program.setting.models.items())
+
     def advance(self) -> Batch | None:
         """Run up to the next batch that is not skipped, and return it, or `None` at the end."""
         if self._is_over:

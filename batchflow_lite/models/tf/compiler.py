@@ -54,20 +54,19 @@ class Compiler:
 
     def _compile_loop(self, mode: Mode, fetches: tuple[str, ...], slots: list[Slot], sizes: tuple[int, ...]) -> Program:
         step, weights = self._step(mode, fetches, slots), self.parts.network.weights
-        on_cpu = not tf.config.list_logical_devices("GPU")
         has_text = any(slot.dtype.hasobject for slot in slots)
         unsupported = [layer.name for layer in layers_in(self.parts.network) if not layer.supports_jit]
         obstacle = "it is fed text" if has_text else f"{unsupported[0]} does not support XLA" if unsupported else None
 
         if obstacle is None:
-            traces = [_trace(step, slots, size, lower=on_cpu) for size in sizes]
-            obstacle = xla_obstacle(traces[0].graph, on_cpu)
+            traces = [_trace(step, slots, size, xla=True) for size in sizes]
+            obstacle = xla_obstacle(traces[0].graph, _is_on_cpu())
             if obstacle is None and can_loop(traces):
                 try:
                     return _compiled(Loop(step, traces, weights, None), slots)
                 except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
                     obstacle = "XLA cannot compile one of its operations"
-        traces = [_trace(step, slots, size, lower=False) for size in sizes]
+        traces = [_trace(step, slots, size, xla=False) for size in sizes]
         if not has_text and can_loop(traces):
             return _compiled(Loop(step, traces, weights, obstacle or "its shapes depend on the data"), slots)
         reason = "it is fed text" if has_text else "its results have no fixed shape"
@@ -89,7 +88,7 @@ class Compiler:
 
     def _compile_single(self, step: Step, slots: list[Slot], size: int | None, reason: str) -> Program:
         description = f"run a step at a time as a plain graph, because {reason}"
-        program = Program(step, [_trace(step, slots, size, lower=False)], self.parts.network.weights, description)
+        program = Program(step, [_trace(step, slots, size, xla=False)], self.parts.network.weights, description)
         return _compiled(program, slots)
 
     def _step(self, mode: Mode, fetches: tuple[str, ...], slots: list[Slot]) -> Step:
@@ -98,13 +97,19 @@ class Compiler:
         return Step(self.parts, wiring, mode, fetches)
 
 
-def _trace(step: Step, slots: Sequence[Slot], size: int | None, lower: bool) -> Any:
+def _trace(step: Step, slots: Sequence[Slot], size: int | None, xla: bool) -> Any:
     specs = [
         tf.TensorSpec((size, *slot.row_shape), tf.string if slot.dtype.hasobject else tf.as_dtype(slot.dtype))
         for slot in slots
     ]
-    with lowered() if lower else nullcontext(), explaining_tensorflow_1():
-        return tf.function(lambda *tensors: step(*tensors), autograph=False).get_concrete_function(*specs)
+    # Gradients of recurrent layers are traced differently for XLA, so the trace must know where it is bound.
+    function = tf.function(lambda *tensors: step(*tensors), jit_compile=xla or None, autograph=False)
+    with lowered() if xla and _is_on_cpu() else nullcontext(), explaining_tensorflow_1():
+        return function.get_concrete_function(*specs)
+
+
+def _is_on_cpu() -> bool:
+    return not tf.config.list_logical_devices("GPU")
 
 
 def _compiled(program: Program, slots: Sequence[Slot]) -> Program:

@@ -27,6 +27,7 @@ class Program:
     capacity = 1
     #: The batch sizes that its buffers serve. With none, each batch gets buffers of its own.
     sizes: tuple[int, ...] = ()
+    _xla = False
 
     def __init__(self, step: Step, traces: Sequence[Any], weights: Sequence[Any], description: str) -> None:
         self.description = description
@@ -41,7 +42,7 @@ class Program:
     def compile(self, slots: Sequence[Slot]) -> None:
         """Make the function that `run` calls."""
         specs = self._traces[0].structured_input_signature[0]
-        self._set_function(lambda *tensors: tf.nest.flatten(self._traces[0](*tensors)), specs, xla=False)
+        self._set_function(lambda *tensors: tf.nest.flatten(self._traces[0](*tensors)), specs)
 
     def allocate(self, slots: Sequence[Slot], rows: int) -> list[np.ndarray]:
         """Buffers for steps, the first of which has this many rows."""
@@ -52,7 +53,7 @@ class Program:
         results = [each.numpy() for each in self._call(buffers)]
         return [[each] for each in tf.nest.pack_sequence_as(self._results, results)]
 
-    def _set_function(self, steps: Callable[..., list[tf.Tensor]], specs: Sequence[tf.TensorSpec], xla: bool) -> None:
+    def _set_function(self, steps: Callable[..., list[tf.Tensor]], specs: Sequence[tf.TensorSpec]) -> None:
         def atomic(*tensors: tf.Tensor) -> list[tf.Tensor]:
             before = [variable.read_value() for variable in self._state]
             losses, *fetched = steps(*tensors)
@@ -63,7 +64,7 @@ class Program:
                 variable.assign(tf.where(is_sound, variable, value))
             return [losses + flaw, *fetched]
 
-        function = tf.function(atomic if self.trains else steps, jit_compile=xla or None, autograph=False)
+        function = tf.function(atomic if self.trains else steps, jit_compile=self._xla or None, autograph=False)
         self._function = function.get_concrete_function(*specs)
         self._captured = self._function.captured_inputs
 
@@ -75,7 +76,14 @@ class Program:
             else tf.experimental.dlpack.from_dlpack(each.__dlpack__())
             for each in arrays
         ]
-        results: Sequence[tf.Tensor] = self._function.inference_fn.call_flat(*tensors, *self._captured)
+        # A plain graph can fail midway, before it could put its state back itself.
+        before = [] if self._xla else [each.read_value() for each in self._state]
+        try:
+            results: Sequence[tf.Tensor] = self._function.inference_fn.call_flat(*tensors, *self._captured)
+        except tf.errors.OpError:
+            for variable, value in zip(self._state, before, strict=False):
+                variable.assign(value)
+            raise
         return results
 
 
@@ -98,7 +106,7 @@ class Loop(Program):
         self.capacity = max(1, min(_MOST_STEPS, room))
         buffers = self.allocate(slots, 0)
         specs = [tf.TensorSpec(each.shape, tf.as_dtype(each.dtype)) for each in buffers]
-        self._set_function(self._steps, specs, self._xla)
+        self._set_function(self._steps, specs)
         if self._xla:
             self.run(buffers, [])  # XLA compiles now, so that a refusal comes before any step
 
@@ -110,14 +118,7 @@ class Loop(Program):
     def run(self, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
         count = len(sizes)
         buffers[-1][:count], buffers[-1][count] = sizes, 0
-        # A failed plain graph stops midway, where XLA cannot fail, so its state is kept here to be put back.
-        before = [each.read_value() for each in self._state] if not self._xla and count > 1 else []
-        try:
-            results = self._call(buffers)
-        except tf.errors.OpError:
-            for variable, value in zip(self._state, before, strict=False):
-                variable.assign(value)
-            raise
+        results = self._call(buffers)
         columns = [self._unpad(number, each.numpy()[:count].copy(), sizes) for number, each in enumerate(results)]
         return self._regroup(columns)
 

@@ -76,7 +76,8 @@ class Parts:
     def loss_weights(self) -> Any:
         """The `loss_weights` config, or else that of the network's `compile`."""
         if self.config.get("loss_weights") is None and self.config.get("loss") is None and self.network.compiled:
-            return self.network.get_compile_config().get("loss_weights")
+            with tf.init_scope():
+                return self.network.get_compile_config().get("loss_weights")
         return self.config.get("loss_weights")
 
     @property
@@ -114,8 +115,9 @@ class Parts:
             with self._building("weights"):
                 inputs = fill(wiring.inputs, lambda number: self._placeholder(slots[number], wiring.specs[number]))
                 if self._network is None:
-                    self._network = keras.Model(inputs, self._assemble(inputs))
+                    outputs = self._assemble(inputs)
                     self.config.refuse_unread(BLOCKS)
+                    self._network = keras.Model(inputs, outputs)
                 else:
                     self._network(inputs)
             self._finish()

@@ -1,0 +1,113 @@
+"""The comparisons. Each prints Markdown tables, with its ratios beside their targets."""
+
+import statistics
+import subprocess
+import sys
+from statistics import geometric_mean
+
+from benchmarks.contenders.loaders import BATCH_SIZE, ITEMS
+from benchmarks.timing import measure, seconds
+from benchmarks.workloads import LARGE, SMALL, WORKLOADS
+
+
+def _table(title, rows):
+    columns = list(next(iter(rows.values())))
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
+    for name, row in rows.items():
+        cells = (f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in row.values())
+        print(f"| {name} | {' | '.join(cells)} |")
+    print(flush=True)
+
+
+def _verdict(claim, ratio, least=0.0, most=float("inf")):
+    target = f"at least {least}×" if least else f"at most {most}×"
+    print(f"- {claim}: {ratio:.2f}× (target: {target}{'' if least <= ratio <= most else ', MISSED'})", flush=True)
+
+
+def _tuned_keras(name, backend):
+    steps = min(64, WORKLOADS[name].epoch_steps)
+    has_convolutions = any(kind == "conv" for kind, _ in WORKLOADS[name].layers)
+    # XLA is some thirty times slower on convolutions inside a loop, so it gets them a step at a time.
+    choices = [{"jit_compile": True, "steps_per_execution": 1 if has_convolutions else steps}]
+    if backend == "tensorflow":
+        choices.append({"jit_compile": False, "steps_per_execution": steps})
+    elif not has_convolutions:
+        choices.append({"jit_compile": True})
+    return min((measure("keras_fit.fit", name, each, backend=backend) for each in choices), key=lambda each: each.warm)
+
+
+def _train(workloads, extras):
+    """Warm µs for each step, for every workload and contender."""
+    timings = {
+        name: {
+            "ours": measure("ours.run", name),
+            "Keras fit": measure("keras_fit.fit", name, {}),
+            "Keras tuned": _tuned_keras(name, "tensorflow"),
+            "Keras on JAX, tuned": _tuned_keras(name, "jax"),
+            "PyTorch loop": measure("torch_loop.loop", name),
+            **{title: measure(contender, name, *args) for title, (contender, *args) in extras.items()},
+        }
+        for name in workloads
+    }
+    warm = {
+        name: {title: timing.warm / workloads[name].epoch_steps * 1e6 for title, timing in row.items()}
+        for name, row in timings.items()
+    }
+    _table("warm, µs a step", warm)
+    _table(
+        "cold, seconds for ten epochs", {n: {title: t.cold for title, t in row.items()} for n, row in timings.items()}
+    )
+    first_runs = [row["Keras fit"].cold / row["ours"].cold for row in timings.values()]
+    _verdict("a first run against Keras fit, worst case", min(first_runs), least=1)
+    return list(warm.values())
+
+
+def _against_peers(rows):
+    peers = ("Keras tuned", "Keras on JAX, tuned", "PyTorch loop")
+    return geometric_mean(min(row[peer] for peer in peers) / row["ours"] for row in rows)
+
+
+def small():
+    rows = _train(SMALL, {"JAX scan": ("jax_scan.scan",), "ours, with an action": ("ours.run", True)})
+    _verdict("against Keras fit, worst case", min(row["Keras fit"] / row["ours"] for row in rows), least=20)
+    _verdict("against the fastest tuned peer, geometric mean", _against_peers(rows), least=3)
+    _verdict("our time over the JAX scan's", geometric_mean(row["ours"] / row["JAX scan"] for row in rows), most=1.5)
+    with_action = min(row["Keras fit"] / row["ours, with an action"] for row in rows)
+    _verdict("with a NumPy action, against Keras fit, worst case", with_action, least=15)
+
+
+def large():
+    rows = _train(LARGE, {})
+    _verdict("against Keras fit, worst case", min(row["Keras fit"] / row["ours"] for row in rows), least=2)
+    _verdict("against the fastest tuned peer, geometric mean", _against_peers(rows), least=1.2)
+
+
+def unfused():
+    contenders = {"next_batch": "ours.next_batch", "train_on_batch": "keras_fit.train_on_batch"}
+    rows = {
+        name: {title: measure(each, name).warm / workload.epoch_steps * 1e6 for title, each in contenders.items()}
+        for name, workload in SMALL.items()
+    }
+    _table("warm, µs a step", rows)
+    _verdict("worst case", min(row["train_on_batch"] / row["next_batch"] for row in rows.values()), least=3)
+
+
+def batches():
+    contenders = {"ours": "ours", "DataLoader": "data_loader", "tf.data": "tf_data", "Grain": "grain"}
+    row = {title: measure(f"loaders.{each}").warm * BATCH_SIZE / ITEMS * 1e6 for title, each in contenders.items()}
+    _table("warm, µs a batch", {f"{BATCH_SIZE} shuffled rows": row})
+    ours = row.pop("ours")
+    _verdict("against the fastest peer", min(row.values()) / ours, least=4)
+
+
+def imports():
+    def cost(code):
+        return statistics.median(seconds(subprocess.check_call, [sys.executable, "-c", code]) for _ in range(21))
+
+    start_up = cost("pass")
+    row = {name: (cost(f"import {name}") - start_up) * 1e3 for name in ("batchflow_lite", "numpy")}
+    _table("ms", {"import": row})
+    _verdict("our time over NumPy's", row["batchflow_lite"] / row["numpy"], most=2)
+
+
+SUITES = {suite.__name__: suite for suite in (small, large, unfused, batches, imports)}
