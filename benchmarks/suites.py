@@ -1,10 +1,13 @@
 """The comparisons. Each prints Markdown tables, with its ratios beside their targets."""
 
+import compileall
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 from statistics import geometric_mean
 
+import batchflow_lite
 from benchmarks.contenders.loaders import BATCH_SIZE, ITEMS
 from benchmarks.timing import measure, seconds
 from benchmarks.workloads import LARGE, SMALL, WORKLOADS
@@ -104,6 +107,7 @@ def imports():
     def cost(code):
         return statistics.median(seconds(subprocess.check_call, [sys.executable, "-c", code]) for _ in range(21))
 
+    compileall.compile_dir(Path(batchflow_lite.__file__).parent, quiet=1)  # as an installation does
     start_up = cost("pass")
     row = {name: (cost(f"import {name}") - start_up) * 1e3 for name in ("batchflow_lite", "numpy")}
     _table("ms", {"import": row})

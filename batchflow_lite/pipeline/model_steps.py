@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,6 @@ from batchflow_lite.expressions import B, Binder, Effects, Expression, F, Reader
 from batchflow_lite.expressions.names import is_rowwise
 from batchflow_lite.expressions.tree import describe_arguments
 from batchflow_lite.models.protocol import FusableModel, Mode, Window, fetch_names, group, name_feeds, result_of
-from batchflow_lite.pipeline.interrupts import deferring_interrupts
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
 
 
@@ -71,20 +69,17 @@ class ModelStep(Step):
         read_feeds = _feed_reader(feeder, named)
         window = model.open_window(self.mode, fetch_names(fetches), setting.run.batch_sizes)
         readings = setting.state.readings
-        # Ctrl-C must not fall between a change of the weights and the record of it.
-        guard = deferring_interrupts if self.mode == "train" and self.save_to is not None else nullcontext
 
         def run(batch: Batch) -> Batch:
             feeds = read_feeds(batch)
             model.settle()
             window.put(feeds)
-            with guard():
-                outcome = window.flush()
-                if outcome.error is not None:
-                    raise outcome.error
-                if outcome.loss is not None:
-                    readings["loss"] = outcome.loss
-                store(batch, result_of(outcome, 0, fetches))
+            outcome = window.flush()
+            if outcome.error is not None:
+                raise outcome.error
+            if outcome.loss is not None:
+                readings["loss"] = outcome.loss
+            store(batch, result_of(outcome, 0, fetches))
             return batch
 
         effects = Effects.of([feeder.effects, storer.effects, use])

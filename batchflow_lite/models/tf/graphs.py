@@ -51,7 +51,7 @@ def _lookups(graph: Any) -> Iterator[tuple[tf.Operation, RangeCheck | None]]:
     """The forward pass's lookups by computed ids, each with its check if the ids are a feed."""
     feeds = {tensor.name: slot for slot, tensor in enumerate(graph.inputs)}
     for operation in graph.get_operations():
-        if operation.type not in _LOOKUPS or operation.name.startswith(("gradient_tape/", "update/")):
+        if operation.type not in _LOOKUPS or operation.name.startswith("gradient_tape/"):
             continue
         ids = _origin(operation.inputs[1])
         if tf.get_static_value(ids) is not None:

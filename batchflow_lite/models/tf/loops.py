@@ -18,6 +18,7 @@ _MOST_INPUT_BYTES = 16 * 2**20
 #: Results are cleared and copied whole at each call, even of one step, so they get less room.
 _MOST_RESULT_BYTES = 2**19
 _ALIGNMENT = 64
+_SMALL_TENSOR = 2**14
 
 
 class Program:
@@ -57,12 +58,13 @@ class Program:
         def atomic(*tensors: tf.Tensor) -> list[tf.Tensor]:
             before = [variable.read_value() for variable in self._state]
             losses, *fetched = steps(*tensors)
-            # Zero if the losses and weights are finite, and NaN if not.
-            flaw = tf.add_n([tf.cast(tf.reduce_sum(each - each), losses.dtype) for each in (losses, *self._weights)])
-            is_sound = flaw == 0
-            for variable, value in zip(self._state, before, strict=True):
-                variable.assign(tf.where(is_sound, variable, value))
-            return [losses + flaw, *fetched]
+
+            def undo() -> tf.Tensor:
+                for variable, value in zip(self._state, before, strict=True):
+                    variable.assign(value, read_value=False)
+                return tf.constant(np.nan, losses.dtype, losses.shape)
+
+            return [tf.cond(_are_finite([losses, *self._weights]), lambda: losses, undo), *fetched]
 
         function = tf.function(atomic if self.trains else steps, jit_compile=self._xla or None, autograph=False)
         self._function = function.get_concrete_function(*specs)
@@ -187,6 +189,15 @@ def can_loop(traces: Sequence[Any]) -> bool:
 def flat(trace: Any) -> list[tf.Tensor]:
     """A traced step's results, as a flat list."""
     return list(tf.nest.flatten(trace.structured_outputs))
+
+
+def _are_finite(tensors: Sequence[Any]) -> tf.Tensor:
+    # Each reduction is a kernel to compile and to launch, so small tensors share one.
+    flattened = [tf.cast(tf.reshape(each, [-1]), tensors[0].dtype) for each in tensors]
+    small = [each for each in flattened if each.shape[0] <= _SMALL_TENSOR]
+    parts = [tf.concat(small, 0), *(each for each in flattened if each.shape[0] > _SMALL_TENSOR)]
+    zeros = [(each - each)[None] for each in parts]  # NaN where a value is not finite
+    return tf.add_n([tf.matmul(each, each, transpose_b=True)[0, 0] for each in zeros]) == 0
 
 
 def _bytes_of(tensors: Sequence[tf.Tensor]) -> int:

@@ -87,7 +87,7 @@ class Parts:
         if self._optimizer is None or not self._optimized.issuperset(map(id, weights)):
             with tf.init_scope():
                 optimizer: Any = make_optimizer(self.config, self.network)
-                if id(optimizer) == id(self._optimizer):
+                if id(optimizer) == id(self._optimizer):  # the network's own, which has no slots for the new weights
                     optimizer = type(optimizer).from_config(optimizer.get_config())
                 if not optimizer.built:
                     optimizer.build(weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ def prepare(tensor: Any, spec: InputSpec) -> Any:
 
 
 class Step:
-    """Takes one tensor for each slot and returns the fetches, after the loss if it trains."""
+    """Takes one tensor for each slot and returns the fetches. If it trains, the first is the loss."""
 
     def __init__(self, parts: Parts, wiring: Wiring, mode: Mode, fetches: Sequence[str]) -> None:
         self._parts = parts
@@ -38,6 +39,10 @@ class Step:
         self._wiring = wiring
         self._fetches = fetches
         self.trains = mode == "train"
+        if self.trains:
+            # Most of a trace is the optimizer's, so all batch sizes share that part.
+            update = functools.partial(_update, parts.optimizer, parts.network.trainable_weights)
+            self._update = tf.function(update, autograph=False)
         #: Filled in as the step is traced.
         self.checks: set[RangeCheck] = {
             RangeCheck(number, spec.classes - 1, True, "label")
@@ -52,19 +57,16 @@ class Step:
         else:
             output = self._forward(tensors)
             loss = self._loss(tensors, output) if "loss" in self._fetches else None
-        fetched = [loss if name == "loss" else self._fetch(name, tensors, output) for name in self._fetches]
-        return [loss, *fetched] if self.trains else fetched
+        return [loss if name == "loss" else self._fetch(name, tensors, output) for name in self._fetches]
 
     def _train(self, tensors: list[tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        optimizer, weights = self._parts.optimizer, self._network.trainable_weights
         if self._wiring.rate is not None:
             if self._parts.config.get("decay") is not None:
                 raise ValueError("The learning rate cannot follow both an expression and a `decay`. Give one.")
-            optimizer.learning_rate = tensors[self._wiring.rate][0]
+            self._parts.optimizer.learning_rate = tensors[self._wiring.rate][0]
         size, piece = tensors[0].shape[0], self._parts.config.get("microbatch")
         loss, output, gradients = self._in_pieces(tensors, piece) if piece and size > piece else self._learn(tensors)
-        with tf.name_scope("update"):
-            optimizer.apply_gradients(zip(gradients, weights, strict=True))
+        self._update(gradients)
         return loss, output
 
     def _learn(self, tensors: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Any, list[Any]]:
@@ -179,6 +181,10 @@ class Step:
         tensors = keras.tree.flatten(output)
         names = getattr(self._network, "output_names", None) or [f"output_{number}" for number in range(len(tensors))]
         return dict(zip(names, tensors, strict=True))
+
+
+def _update(optimizer: Any, weights: Sequence[Any], gradients: Sequence[Any]) -> None:
+    optimizer.apply(gradients, weights)
 
 
 def _spread(given: Any, outputs: Mapping[Any, Any], noun: str, shared: bool = False) -> dict[Any, Any]:

@@ -26,7 +26,8 @@ class TFWindow:
     def __init__(self, compiler: Compiler, mode: Mode, fetches: tuple[str, ...], batch_sizes: tuple[int, ...]) -> None:
         self._compiler = compiler
         self._mode = mode
-        self._fetches = fetches
+        self._fetches = tuple(dict.fromkeys(("loss", *fetches) if mode == "train" else fetches))
+        self._asked = [self._fetches.index(name) for name in fetches]
         self._batch_sizes = batch_sizes
         parts = compiler.parts
         only_outputs = mode == "predict" and all(callable(parts.operations.get(name)) for name in fetches)
@@ -62,9 +63,10 @@ class TFWindow:
         results, failure = self._attempt(sizes[:count]) if count else ([], None)
         if failure is not None:
             results, count, error = self._replay(sizes[:count]) if count > 1 else ([], 0, failure)
-        if self._program.trains and count:
-            return Outcome(count, results[1:], float(results[0][-1]), error)
-        return Outcome(count, results, None, error)
+        if not count:
+            return Outcome(0, [], None, error)
+        loss = float(results[0][-1]) if self._program.trains else None
+        return Outcome(count, [results[number] for number in self._asked], loss, error)
 
     def _choose_program(self, layout: Layout, size: int) -> None:
         sizes = self._batch_sizes if size in self._batch_sizes else (size,)
