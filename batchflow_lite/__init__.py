@@ -5,11 +5,33 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.errors import DivergenceError, SkipBatchException, StopPipeline
+from batchflow_lite.errors import DivergenceError, FileFormatError, SkipBatchException, StopPipeline, UntrustedFileError
 from batchflow_lite.expressions import B, C, D, Expression, F, I, M, R, V, W
 from batchflow_lite.pipeline import Pipeline
+from batchflow_lite.saving import load, save
 
 __all__ = [
-    "B", "Batch", "C", "Config", "D", "Dataset", "DatasetIndex", "DivergenceError", "Expression", "F", "I", "M",
-    "Pipeline", "R", "SkipBatchException", "StopPipeline", "V", "W", "action",
+    "B",
+    "Batch",
+    "C",
+    "Config",
+    "D",
+    "Dataset",
+    "DatasetIndex",
+    "DivergenceError",
+    "Expression",
+    "F",
+    "FileFormatError",
+    "I",
+    "M",
+    "Pipeline",
+    "R",
+    "SkipBatchException",
+    "StopPipeline",
+    "UntrustedFileError",
+    "V",
+    "W",
+    "action",
+    "load",
+    "save",
 ]  # fmt: skip

@@ -22,6 +22,14 @@ class DivergenceError(FloatingPointError):
     """A training step gave a loss or weights that are not finite, and was undone."""
 
 
+class FileFormatError(ValueError):
+    """A file is truncated, damaged, of another kind, or newer than this library."""
+
+
+class UntrustedFileError(ValueError):
+    """A file holds Python code, and the user has not said that they trust it."""
+
+
 class UnknownNameError(KeyError, ValueError):
     """A variable, model, fetch, id or config key that does not exist."""
 

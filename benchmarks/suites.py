@@ -9,7 +9,7 @@ from statistics import geometric_mean
 
 import batchflow_lite
 from benchmarks.contenders.loaders import BATCH_SIZE, ITEMS
-from benchmarks.timing import measure, seconds
+from benchmarks.timing import COLD_UNITS, measure, seconds
 from benchmarks.workloads import LARGE, SMALL, WORKLOADS
 
 
@@ -95,6 +95,32 @@ def unfused():
     _verdict("worst case", min(row["train_on_batch"] / row["next_batch"] for row in rows.values()), least=3)
 
 
+def validation():
+    contenders = {
+        "ours": ("ours.validated",),
+        "ours, with checkpoints": ("ours.validated", True),
+        "Keras fit": ("keras_fit.validated",),
+    }
+    timings = {title: measure(*each) for title, each in contenders.items()}
+    cold = {title: each.cold for title, each in timings.items()}
+    _table(
+        "seconds for 50 epochs", {"cold": cold, "warm": {title: t.warm * COLD_UNITS for title, t in timings.items()}}
+    )
+    _verdict("a first run against Keras fit", cold["Keras fit"] / cold["ours"], least=5)
+
+
+def memory():
+    rows = {}
+    for name, with_action in {"built-in steps": False, "with an action": True}.items():
+        code = f"from benchmarks.contenders import ours; ours.memory({with_action})"
+        printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
+        rows[name] = dict(zip(("100,000 steps", "a million more"), map(float, printed.split()), strict=True))
+    _table("peak MiB", rows)
+    _verdict(
+        "growth, worst case", max(row["a million more"] / row["100,000 steps"] for row in rows.values()), most=1.02
+    )
+
+
 def batches():
     contenders = {"ours": "ours", "DataLoader": "data_loader", "tf.data": "tf_data", "Grain": "grain"}
     row = {title: measure(f"loaders.{each}").warm * BATCH_SIZE / ITEMS * 1e6 for title, each in contenders.items()}
@@ -114,4 +140,4 @@ def imports():
     _verdict("our time over NumPy's", row["batchflow_lite"] / row["numpy"], most=2)
 
 
-SUITES = {suite.__name__: suite for suite in (small, large, unfused, batches, imports)}
+SUITES = {suite.__name__: suite for suite in (small, large, unfused, validation, memory, batches, imports)}

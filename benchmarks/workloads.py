@@ -55,3 +55,6 @@ LARGE = {
     "LSTM(32) on 32×8": Workload((32, 8), (("lstm", 32),), 3000, 64),
 }
 WORKLOADS = SMALL | LARGE
+
+#: A table of 10,000 rows, of which a fifth is held out for validation.
+TABLE, HELD_OUT, TABLE_EPOCHS = SMALL["MLP 8-64-64-1"], 2000, 50

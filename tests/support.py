@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -90,3 +91,14 @@ def run_python(code, *args, cwd=None):
     result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def edit_document(path, old, new):
+    """Change the JSON of a saved file."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    assert old.encode() in members["document.json"]
+    members["document.json"] = members["document.json"].replace(old.encode(), new.encode())
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)

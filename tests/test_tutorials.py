@@ -15,6 +15,14 @@ assert linear_scores["rmse"] < 0.11
 assert logistic_scores["accuracy"] > 0.9
 assert max(weight_errors.values()) < 0.04
 """,
+    "02_fitting_a_line": """
+assert abs(slope - 3) < 0.02 and abs(intercept - 2) < 0.02
+assert scores["rmse"] < 0.105
+""",
+    "03_two_moons": """
+assert abs(linear_scores["precision"] - 0.87) < 0.02 and abs(linear_scores["recall"] - 0.90) < 0.02
+assert min(cubic_scores.values()) > 0.98
+""",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +23,17 @@ def has_own_constructor(batch_class: type[Batch]) -> bool:
     return batch_class.__init__ is not Batch.__init__
 
 
-def batch_maker(dataset: Dataset, run: RunContext) -> BatchMaker:
+def has_code(batch_class: type[Batch]) -> bool:
+    """Whether a batch class does more than name its components."""
+    members = [pair for base in batch_class.__mro__ if base not in Batch.__mro__ for pair in vars(base).items()]
+    return any(
+        name != "components" and (inspect.isroutine(value) or not name.startswith("__")) for name, value in members
+    )
+
+
+def batch_maker(dataset: Dataset, batch_class: type[Batch], run: RunContext) -> BatchMaker:
     """The fastest way to make this dataset's batches."""
-    batch_class, index, columns = dataset.batch_class, dataset.index, dataset.columns
+    index, columns = dataset.index, dataset.columns
 
     def construct(positions: np.ndarray, number: int) -> Batch:
         batch = batch_class(index.at_root_positions(positions), dataset=dataset, pipeline=run.pipeline)

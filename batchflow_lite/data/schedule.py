@@ -115,6 +115,16 @@ class Walk:
         """How many batches this run has given."""
         return self.cursor.batch - self.cursor.first_batch
 
+    def previous_multiple(self, every: int | None) -> int:
+        """How many batches were done at the last multiple of `every`; with `None`, at the last end of an epoch."""
+        return self.done - (-(-self.cursor.offset // self.schedule.batch_size) if every is None else self.done % every)
+
+    def next_multiple(self, every: int | None) -> int:
+        """How many batches will be done at the next multiple of `every`; with `None`, at the next end of an epoch."""
+        if every is not None:
+            return self.done + every - self.done % every
+        return self.done + (self._epoch_rows - self.cursor.offset - self._least) // self.schedule.batch_size + 1
+
     def take_one(self) -> np.ndarray | None:
         """The positions of the next batch, or `None` at the end."""
         cursor = self.cursor

@@ -18,6 +18,8 @@ _READING_METHODS = frozenset(
     "prod ravel reshape round squeeze std sum swapaxes tolist transpose var".split()
 )
 
+READING_ATTRIBUTES = _READING_METHODS | {"T", "dtype", "ndim", "shape", "size"}
+
 _BINARY = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "matmul": "@", "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>",

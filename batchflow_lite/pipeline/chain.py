@@ -12,10 +12,12 @@ from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.expressions import Expression, V
 from batchflow_lite.expressions.tree import describe
 from batchflow_lite.models.protocol import Mode
+from batchflow_lite.pipeline.model_files import LoadModel, SaveModel
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel, InitModel
 from batchflow_lite.pipeline.plan import Declaration, Plan, Step
 from batchflow_lite.pipeline.steps import Call, GatherMetrics, Update
+from batchflow_lite.pipeline.validation import Validate
 from batchflow_lite.pipeline.variables import InitVariable
 
 _MODES = ("static", "dynamic")
@@ -129,6 +131,63 @@ class Chain(ABC):
     def predict_model(self, name: Any, /, *args: Any, fetches: Any = None, save_to: Any = None, **feeds: Any) -> Self:
         """Predict for each batch. The arguments are those of `train_model`, and it fetches `'predictions'`."""
         return self._use_model("predict", name, args, feeds, fetches, save_to)
+
+    def validate_model(
+        self,
+        name: Any,
+        pipeline: Any,
+        save_to: Any = None,
+        *,
+        metric: Any = "loss",
+        maximize: bool | None = None,
+        patience: Any = None,
+        min_delta: Any = 0.0,
+        restore_best: bool = True,
+        every: Any = None,
+        batch_size: Any = None,
+    ) -> Self:
+        """Score a model after each epoch on another pipeline's batches, fed as `train_model` feeds it.
+
+        Args:
+            name: The model's name.
+            pipeline: The validation data with any steps that prepare it, such as `dataset.validation.p`.
+            save_to: Where to store each score, such as `V('validation_loss', mode='a')`.
+            metric: `'loss'`, the name of a metric, or a function of all the targets and predictions.
+            maximize: Whether a higher score is better. Only a function needs it.
+            patience: Stop when this many scores in a row are no better than the best.
+            min_delta: How much better a score must be to count.
+            restore_best: End the run with the weights that scored best.
+            every: Score after this many steps, not after each epoch.
+            batch_size: The size of validation batches; by default, that of training.
+        """
+        options = metric, maximize, patience, min_delta, restore_best, every, batch_size
+        return self._extend(Plan(validations=(Validate(name, pipeline, save_to, *options),)))
+
+    def save_model(self, name: Any, path: Any, fmt: str | None = None) -> Self:
+        """Save a model when the run ends; or at each batch, if `path` changes or the batches are handed to you.
+
+        By default the file holds all that is needed to train on. For serving, end `path` in `.keras`,
+        or give `fmt='saved_model'`.
+        """
+        return self._add(SaveModel(name, path, fmt))
+
+    def load_model(
+        self, *args: Any, path: Any = None, name: Any = None, config: Any = None, trust: bool = False
+    ) -> Self:
+        """Declare a model that is read from a file: `load_model(name, path)`. Each pipeline reads its own.
+
+        Args:
+            args: The name and the path. BatchFlow's mode and class may stand among them, and are not needed.
+            path: A file from `save_model`, or a `.keras` file.
+            name: What steps call it.
+            config: The config for a `.keras` file's model, such as its loss.
+            trust: Let a file with users' own layers or functions run their code.
+        """
+        given = [each for each in args if not isinstance(each, type) and not (isinstance(each, str) and each in _MODES)]
+        given = [*([] if name is None else [name]), *given, *([] if path is None else [path])]
+        if len(given) != 2:
+            raise TypeError("Give load_model a name and a path: load_model('name', path).")
+        return self._declare(LoadModel(given[0], given[1], config, trust))
 
     def gather_metrics(self, metrics_class: Any, /, *args: Any, save_to: Any, **kwargs: Any) -> Self:
         """Score each batch. With mode `'a'` or `'u'` in `save_to`, one object accumulates all the batches."""

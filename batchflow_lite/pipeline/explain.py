@@ -31,6 +31,7 @@ def explain(state: State) -> Text:
     lines += [f"    before: {each!r}" for each in plan.before]
     for number, step in enumerate(plan.steps):
         lines += [f"{number + 1:>2}. {step!r}", *(f"      - {note}" for note in notes.get(number, ()))]
+    lines += [f"    between batches: {each!r}" for each in plan.validations]
     lines += [f"    after: {each!r}" for each in plan.after]
     return Text("\n".join(lines + remarks))
 
@@ -40,7 +41,7 @@ def _rehearse(state: State) -> Program:
     stand_in = State(state.pipeline, state.plan, state.dataset, state.config)
     stand_in.models.held.update(state.models.held)
     index = None if state.dataset is None else state.dataset.index
-    setting = Setting(stand_in, batch_class_for(state), RunContext(0), index, has_own_data=index is None)
+    setting = Setting(stand_in, batch_class_for(state), RunContext(0), index, has_own_data=index is None, at_end=[])
     return Program(state.plan.steps, setting, fuse=True)
 
 
@@ -51,13 +52,14 @@ def _notes(program: Program) -> dict[int, list[str]]:
             is_alone = isinstance(bound.step, ModelStep)
             reason = "the model's own method takes a batch at a time" if is_alone else "it is under `*` or `@`"
             notes[bound] = [f"not fused: {reason}"]
+    notes |= {each: ["when the run ends"] for each in program.written if each.step in (program.setting.at_end or ())}
     for segment in program.segments:
         obstacle = segment.obstacle or _exposure(segment, program)
         how = "whole windows come from the source in one take" if program.joins else "its inputs wait in a queue"
         verdict = f"fused: {how}" if obstacle is None else f"not fused: {obstacle}"
         notes[segment.call] = [verdict, segment.call.model.describe_compilation(segment.call.mode)]
         notes |= {each: ["waits with the model's results"] for each in segment.followers if obstacle is None}
-    return {number: notes[bound] for number, bound in enumerate(program.bound) if bound in notes}
+    return {number: notes[bound] for number, bound in enumerate(program.written) if bound in notes}
 
 
 def _exposure(segment: Segment, program: Program) -> str | None:

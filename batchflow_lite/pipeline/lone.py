@@ -51,8 +51,8 @@ def _is_scalar(value: Any) -> bool:
 
 def batch_class_for(state: State) -> type[Batch]:
     """The class of the pipeline's dataset or, for a template, the one that has its actions."""
-    if state.dataset is not None:
-        return state.dataset.batch_class
+    if state.dataset is not None or state.plan.batch_classes:
+        return state.batch_class
     names = {step.name for step in state.plan.walk() if isinstance(step, Action) and not is_action(Batch, step.name)}
     names = {name for name in names if find_function(name, state.plan.namespaces) is None}
     suitable = [each for each in family(Batch) if all(is_action(each, name) for name in names)] if names else []

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from batchflow_lite.config import Config
 from batchflow_lite.errors import UnknownNameError, nearest, unknown
 from batchflow_lite.expressions.tree import describe, describe_arguments
-from batchflow_lite.models.protocol import FusableModel, Model
+from batchflow_lite.models.protocol import Model
+from batchflow_lite.models.sklearn import SklearnModel
 from batchflow_lite.pipeline.plan import Declaration
 from batchflow_lite.rng import derive_seed
 
@@ -124,6 +125,11 @@ class ModelStore:
         declaration = self._declaration(name)
         return not isinstance(declaration, InitModel) or bool(declaration.shared) or _is_instance(declaration.model)
 
+    def replace(self, name: str, declaration: ModelDeclaration) -> None:
+        """Let a name stand for another model from now on."""
+        self.declarations[name] = declaration
+        self.held.pop(name, None)
+
     def live_feeds(self, name: str) -> dict[str, Any]:
         """What the model's config adds to the feeds of each training step."""
         declaration = self.declarations.get(name)
@@ -137,7 +143,7 @@ class ModelStore:
             self._reseed(name)
 
     def _reseed(self, name: str) -> None:
-        if self._seed is not None and isinstance(self.held[name], FusableModel):
+        if self._seed is not None and hasattr(self.held[name], "reseed"):
             self.held[name].reseed(derive_seed(self._seed, "model", str(name)))
 
     def _declaration(self, name: str) -> ModelDeclaration:
@@ -155,6 +161,8 @@ def as_model(source: Any, config: Config) -> Any:
         if config:
             raise TypeError(f"{describe(source)} is built already, so it cannot take a config.")
         return source
+    if hasattr(source, "get_params") and not inspect.isclass(source):
+        return SklearnModel({**config, "estimator": source})
     if not callable(source):
         raise TypeError(
             "Expected a class with `train` and `predict`, a Keras model, or a function that returns one, "

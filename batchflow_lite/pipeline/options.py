@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
@@ -33,6 +34,12 @@ class RunOptions(TypedDict, total=False):
     notifier: bool
     #: `False` runs model steps a batch at a time. The results are the same.
     fuse: bool
+    #: A folder to save the run in as it goes, and to resume from. For `run` alone.
+    checkpoint: str | os.PathLike[str]
+    #: Steps between checkpoints. By default each epoch, but never so often that saving takes 5% of the time.
+    checkpoint_every: int
+    #: Let a checkpoint that holds users' own objects run the code that restores them.
+    trust: bool
 
 
 def read_options(args: tuple[Any, ...], given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, Unpack
@@ -13,13 +14,18 @@ from batchflow_lite.data.actions import actions_of
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
+from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.expressions import Expression
 from batchflow_lite.expressions.modes import read_mode
 from batchflow_lite.pipeline import lone
 from batchflow_lite.pipeline.chain import Chain
+from batchflow_lite.pipeline.checkpoint import checkpointing
 from batchflow_lite.pipeline.collect import Collect
 from batchflow_lite.pipeline.explain import explain
+from batchflow_lite.pipeline.history import histories
+from batchflow_lite.pipeline.model_files import write_model
+from batchflow_lite.pipeline.model_store import ImportModel
 from batchflow_lite.pipeline.options import RunOptions, read_options
 from batchflow_lite.pipeline.plan import Plan, Step
 from batchflow_lite.pipeline.run import Run
@@ -81,7 +87,9 @@ class Pipeline(Chain):
         return Once(self, "after")
 
     def __repr__(self) -> str:
-        steps = "".join(f"\n    .{each!r}" for each in (*self._plan.declarations, *self._plan.steps))
+        steps = "".join(
+            f"\n    .{each!r}" for each in (*self._plan.declarations, *self._plan.steps, *self._plan.validations)
+        )
         return f"Pipeline({'' if self._dataset is None else repr(self._dataset)}){steps}"
 
     # Making new pipelines
@@ -159,18 +167,21 @@ class Pipeline(Chain):
         """
         if lazy:
             self._options, self._open = read_options(args, options, self._options), None
-        else:
-            self._start(self._plan.steps, self._read(args, options), default_epochs=1, can_fuse=True).complete()
+            return self
+        settings = self._read(args, options)
+        with nullcontext() if settings.get("checkpoint") is None else checkpointing(settings) as checkpoints:
+            self._start(self._plan.steps, settings, checkpoints=checkpoints).complete()
         return self
 
     def gen_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Iterator[Batch]:
         """Like `run`, but yield each batch when its steps are done."""
-        return self._generate(self._start(self._plan.steps, self._read(args, options), default_epochs=1))
+        return self._generate(self._start(self._plan.steps, self._read(args, options), yields=True))
 
     def next_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Batch:
         """Run the next batch and return it. It is endless unless given a length; then it raises `StopIteration`."""
         if self._open is None or self._open[0] != (args, options) or self._open[1].has_stale_models:
-            run = self._start(self._plan.steps, self._read(args, options), None, continues=self._open is not None)
+            settings, continues = self._read(args, options), self._open is not None
+            run = self._start(self._plan.steps, settings, default_epochs=None, yields=True, continues=continues)
             self._open = (args, options), run
         try:
             batch = self._open[1].advance()
@@ -190,7 +201,7 @@ class Pipeline(Chain):
         if any(settings.get(name) for name in ("n_iters", "drop_last", "replace")) or settings.get("n_epochs", 1) != 1:
             raise TypeError("`collect` visits each item once, so it takes no n_iters, n_epochs, drop_last or replace.")
         step = Collect(expression)
-        self._start((*self._plan.steps, step), settings, default_epochs=1, can_fuse=True).complete()
+        self._start((*self._plan.steps, step), settings).complete()
         assert self._dataset is not None
         return step.result(self._dataset.index)
 
@@ -212,6 +223,7 @@ class Pipeline(Chain):
             self._state.variables.reset()
         if "models" in parts:
             self._state.models.held.clear()
+            self._state.progress.clear()
         return self
 
     def explain(self) -> str:
@@ -221,17 +233,12 @@ class Pipeline(Chain):
     def _read(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
         return self._state.evaluate(read_options(args, options, self._options))
 
-    def _start(
-        self,
-        steps: tuple[Step, ...],
-        options: Mapping[str, Any],
-        default_epochs: int | None,
-        can_fuse: bool = False,
-        continues: bool = False,
-    ) -> Run:
-        if continues and self._open is not None:
+    def _start(self, steps: tuple[Step, ...], options: Mapping[str, Any], **how: Any) -> Run:
+        if how.get("checkpoints") is None and any(options.get(name) for name in ("checkpoint", "checkpoint_every")):
+            raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
+        if self._open is not None:
             self._open[1].abandon()
-        run = Run(self._state, steps, options, default_epochs, can_fuse and options.get("fuse", True), continues)
+        run = Run(self._state, steps, options, **how)
         self._open = None
         return run
 
@@ -271,6 +278,37 @@ class Pipeline(Chain):
         return self._state.model(name)
 
     m = get_model_by_name
+
+    def save_model(self, name: Any, path: Any, fmt: str | None = None) -> Self:
+        if (
+            "_state" in vars(self)
+            and self._state.has_started
+            and self._state.models.is_made(self._state.evaluate(name))
+        ):
+            raise RuntimeError(
+                f"This pipeline has run, and save_model would only add a step to a new one. "
+                f"To write the model now, call save_model_now({name!r}, path)."
+            )
+        return super().save_model(name, path, fmt)
+
+    def save_model_now(self, name: str, path: Any, fmt: str | None = None) -> None:
+        """Save a model as it is now. The arguments are those of `save_model`."""
+        write_model(self._state.model(name), self._state.evaluate(path), fmt)
+
+    def load_model_now(self, *args: Any, **kwargs: Any) -> Self:
+        """Read a model into this very pipeline, in place of any of that name. See `load_model`."""
+        loader = Pipeline(config=self._config).load_model(*args, **kwargs)._state
+        (name,) = loader.models.declarations
+        state, loaded = self._state, ImportModel(name, loader.model(name))
+        others = (each for each in self._plan.declarations if each is not state.models.declarations.get(name))
+        self._plan = state.plan = replace(self._plan, declarations=(*others, loaded))
+        state.models.replace(name, loaded)
+        state.progress.clear()
+        return self
+
+    def plot(self, *variables: str, log: bool | None = None) -> Any:
+        """A figure of these variables' histories, by default all, on one axis of training steps."""
+        return plot_histories(histories(self._state, variables), log)
 
 
 class Once(Chain):

@@ -19,6 +19,7 @@ from batchflow_lite.expressions import Binder, Effects
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline.state import State
+    from batchflow_lite.pipeline.validation import Validate
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _MOST_IDS_SHOWN = 128
@@ -86,6 +87,8 @@ class Setting:
     index: DatasetIndex | None = None
     #: The batch comes with its data, which `load` must not replace.
     has_own_data: bool = False
+    #: Steps that wait for the end of the run, or `None` if it may have no end.
+    at_end: list[Step] | None = None
     #: Every column that the batches take rows from.
     columns: list[Column] = field(default_factory=list)
     #: The models that the steps use, by name, and those of them that they train.
@@ -107,6 +110,8 @@ class Bound:
     can_wait: bool = False
     #: On several batches laid end to end, it gives the same as on each.
     rowwise: bool = False
+    #: It does nothing for a batch.
+    is_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,9 @@ class Plan:
     steps: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
     namespaces: tuple[Any, ...] = ()
+    validations: tuple[Validate, ...] = ()
+    #: The batch class that a saved pipeline was written for.
+    batch_classes: tuple[type[Batch], ...] = ()
 
     def __add__(self, other: Plan) -> Plan:
         return Plan(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))

@@ -20,7 +20,11 @@ class Program:
     def __init__(self, steps: tuple[Step, ...], setting: Setting, fuse: bool) -> None:
         self.setting = setting
         #: The steps as written.
-        self.bound = bind_all(steps, setting)
+        self.written = bind_all(steps, setting)
+        self.bound = [each for each in self.written if not each.is_idle]
+        setting.state.config_written |= {
+            name for each in self.bound for kind, name in each.effects.writes if kind == "C"
+        }
         if setting.index is not None:
             check_paired(setting.columns, setting.index.root)
         self.segments = find_segments(self.bound) if fuse else []

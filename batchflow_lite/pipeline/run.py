@@ -1,9 +1,10 @@
-"""The run loop. `run`, `gen_batch`, `next_batch` and `collect` all turn this one."""
+"""The run loop. `run`, `gen_batch`, `next_batch`, `collect` and validation all turn this one."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.making import batch_maker
@@ -11,10 +12,25 @@ from batchflow_lite.data.schedule import Schedule, Walk
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import SkipBatchException, StopPipeline
 from batchflow_lite.models.protocol import FusableModel
+from batchflow_lite.pipeline.checkpoint import Checkpoints
 from batchflow_lite.pipeline.plan import Setting, Step
 from batchflow_lite.pipeline.program import Program
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import run_all
+from batchflow_lite.pipeline.validation import Progress, Validator
+
+
+class Visitor(Protocol):
+    """Something that happens between batches, when no step waits."""
+
+    @property
+    def wants_stop(self) -> bool:
+        """Whether the run should end here."""
+
+    def due(self) -> float:
+        """After how many of the run's batches to `visit` next."""
+
+    def visit(self) -> None: ...
 
 
 class Run:
@@ -25,8 +41,9 @@ class Run:
         steps: The steps for each batch.
         options: Users' options.
         default_epochs: The length of the run where the options give none.
-        fuse: Whether model steps may wait, so that the batches returned are not finished.
+        yields: Whether the batches go to the user, so that each must be finished before the next.
         continues: Whether this goes on with the last run, in batches of another size.
+        checkpoints: Where to resume from and save to.
     """
 
     def __init__(
@@ -34,32 +51,38 @@ class Run:
         state: State,
         steps: tuple[Step, ...],
         options: Mapping[str, Any],
-        default_epochs: int | None,
-        fuse: bool,
+        default_epochs: int | None = 1,
+        yields: bool = False,
         continues: bool = False,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
         dataset = state.dataset
         if dataset is None:
             raise ValueError("This pipeline has no dataset. Bind one with `dataset >> pipeline`.")
         schedule = Schedule.from_options(options, default_epochs)
-        cursor = state.cursor if continues else state.cursor.next_run()
-        self.walk = Walk(dataset.index.positions, schedule, cursor)
-        self.state = state
-        state.cursor = cursor
         if schedule.seed is not None:
             state.models.seed(schedule.seed)
+        resumed = None if checkpoints is None else checkpoints.check(state, schedule)
+        cursor = resumed or (state.cursor if continues else state.cursor.next_run())
+        self.walk = walk = Walk(dataset.index.positions, schedule, cursor)
+        self.state = state
+        state.cursor = cursor
         if not continues:
             state.begin()
 
-        context = RunContext(
-            cursor.seed, state.pipeline, dataset, cursor.first_batch, self.walk.total, self.walk.batch_sizes
-        )
-        setting = Setting(state, dataset.batch_class, context, dataset.index, columns=list(dataset.columns.values()))
-        self.program = Program(steps, setting, fuse)
+        context = RunContext(cursor.seed, state.pipeline, dataset, cursor.first_batch, walk.total, walk.batch_sizes)
+        setting = Setting(state, state.batch_class, context, dataset.index, at_end=None if yields else [])
+        setting.columns += dataset.columns.values()
+        self.program = Program(steps, setting, fuse=not yields and options.get("fuse", True))
         for name in state.models.declarations:
             state.model(name)  # so that a pipeline that only declares a model can lend it
-        self._make = batch_maker(dataset, context)
-        self._bar = Bar(self.walk.total, state.readings) if options.get("bar") else None
+        if checkpoints is not None:
+            checkpoints.start(walk)
+        self._checkpoints = checkpoints
+        self._validators = self._make_validators(options.get("fuse", True))
+        self._visitors: list[Visitor] = [*self._validators, *filter(None, [checkpoints])]
+        self._make = batch_maker(dataset, state.batch_class, context)
+        self._bar = Bar(walk.total, walk.done, state.readings) if options.get("bar") else None
         self._is_over = False
 
     @property
@@ -72,14 +95,15 @@ class Run:
         if self._is_over:
             return None
         try:
-            batch = self._take()
-        except StopPipeline:
-            batch = None
+            try:
+                batch = self._take()
+            except StopPipeline:
+                batch, self._checkpoints = None, None  # a batch that was cut short is no place to go on from
+            if batch is None:
+                self._finish()
         except BaseException:
             self.abandon()
             raise
-        if batch is None:
-            self._finish()
         return batch
 
     def complete(self) -> None:
@@ -89,14 +113,23 @@ class Run:
 
     def abandon(self) -> None:
         """Leave the state whole when the run does not reach its end."""
-        self._settle(is_complete=False)
+        queue = self.program.queue
+        try:
+            queue.drain()  # a failure in here came first, so it replaces the error under way
+        finally:
+            if queue.failed_batch is not None:
+                self.walk.seek(queue.failed_batch + 1 - self.walk.cursor.first_batch)
+            self._close_bar(is_complete=False)
 
     def _take(self) -> Batch | None:
         walk, program = self.walk, self.program
         while True:
+            ahead = self._visit() if self._visitors else math.inf
+            if not ahead:
+                return None
             number = walk.cursor.batch
             if program.joins:
-                positions, sizes = walk.take_many(program.room)
+                positions, sizes = walk.take_many(int(min(program.room, ahead)))
                 if not sizes:
                     return None
                 batch: Batch | None = self._make(positions, number)
@@ -118,21 +151,46 @@ class Run:
             if batch is not None:
                 return batch
 
+    def _visit(self) -> float:
+        """Call the visitors that are due, and give the number of batches until the next one, or 0 to stop."""
+        done, ahead = self.walk.done, math.inf
+        for visitor in self._visitors:
+            due = visitor.due()
+            if due <= done:
+                self.program.queue.drain()
+                visitor.visit()
+                due = max(visitor.due(), done + 1)
+            ahead = 0 if visitor.wants_stop else min(ahead, due - done)
+        return ahead
+
     def _finish(self) -> None:
         self._is_over = True
-        self._settle(is_complete=True)
+        self.program.queue.drain()
+        if self._checkpoints is not None:
+            self._checkpoints.save()  # before the changes below, which a longer run would not have made
         for model in self.program.setting.trained:
             if isinstance(model, FusableModel):
                 model.finish_training()
-        self.state.run_once(self.state.plan.after)
+        for validator in self._validators:
+            validator.finish()
+        self._close_bar(is_complete=True)
+        self.state.run_once((*(self.program.setting.at_end or ()), *self.state.plan.after))
 
-    def _settle(self, is_complete: bool) -> None:
-        queue = self.program.queue
-        try:
-            queue.drain()  # a failure in here came first, so it replaces the error under way
-        finally:
-            if queue.failed_batch is not None:
-                self.walk.seek(queue.failed_batch + 1 - self.walk.cursor.first_batch)
-            if self._bar is not None:
-                self._bar.close(self.walk.done, is_complete and queue.failed_batch is None)
-                self._bar = None
+    def _close_bar(self, is_complete: bool) -> None:
+        if self._bar is not None:
+            self._bar.close(self.walk.done, is_complete)
+            self._bar = None
+
+    def _make_validators(self, fuse: bool) -> list[Validator]:
+        def run_other(other: State, steps: tuple[Step, ...], options: Mapping[str, Any]) -> None:
+            Run(other, steps, {**options, "fuse": fuse}).complete()
+
+        validators = []
+        for number, written in enumerate(self.state.plan.validations):
+            progress = self.state.progress.setdefault(number, Progress())
+            try:
+                validators.append(Validator(written, progress, self.state, self.walk, run_other))
+            except Exception as error:
+                written.blame(error)
+                raise
+        return validators

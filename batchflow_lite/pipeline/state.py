@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.dataset import Dataset
-from batchflow_lite.data.making import enrol
+from batchflow_lite.data.making import enrol, has_code
 from batchflow_lite.data.schedule import Cursor
 from batchflow_lite.expressions import Binder
 from batchflow_lite.expressions.binder import has_expression
@@ -17,6 +17,9 @@ from batchflow_lite.pipeline.plan import Plan, Setting, Step
 from batchflow_lite.pipeline.steps import bind_all, run_all
 from batchflow_lite.pipeline.variables import Variables
 from batchflow_lite.rng import derive_seed
+
+if TYPE_CHECKING:
+    from batchflow_lite.pipeline.validation import Progress
 
 
 class State:
@@ -33,6 +36,12 @@ class State:
         #: The latest loss and the like, for the progress bar.
         self.readings: dict[str, float] = {}
         self.has_started = False
+        #: For each `validate_model`, by its number, how it has gone.
+        self.progress: dict[int, Progress] = {}
+        #: For each variable that validation stores in, the steps at which it did.
+        self.stored_at: dict[str, list[int]] = {}
+        #: The keys of the config that steps store in.
+        self.config_written: set[Any] = set()
         self._lone_batches = itertools.count()
         self.extend(plan)
 
@@ -41,6 +50,12 @@ class State:
         self.plan += addition
         for declaration in addition.declarations:
             declaration.declare(self)
+
+    @property
+    def batch_class(self) -> type[Batch]:
+        """The dataset's batch class or, in place of one with no code, the class that a saved pipeline brought."""
+        own = Batch if self.dataset is None else self.dataset.batch_class
+        return self.plan.batch_classes[0] if self.plan.batch_classes and not has_code(own) else own
 
     def model(self, name: str) -> Any:
         return self.models.get(name)
@@ -67,6 +82,8 @@ class State:
         """Do what comes before a run's first batch."""
         self.variables.reset(per_run_only=True)
         self.readings.clear()
+        for progress in self.progress.values():
+            progress.waited = 0
         self.run_once(self.plan.before)
         self.has_started = True
 

@@ -62,7 +62,7 @@ class Action(Step):
         if not setting.binder().is_fixed((self.args, self.kwargs)):
             return None
         if setting.has_own_data:
-            return Bound(self, lambda batch: batch, Effects(), rowwise=True)
+            return Bound(self, lambda batch: batch, Effects(), is_idle=True)
         if setting.index is None:
             return None
         args, kwargs = setting.state.fixed((self.args, self.kwargs), "The source")

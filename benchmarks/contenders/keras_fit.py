@@ -1,7 +1,8 @@
 import keras  # noqa: F401  # so that no contender's time includes its imports
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import COLD_UNITS
+from benchmarks.workloads import HELD_OUT, TABLE, TABLE_EPOCHS, WORKLOADS
 
 
 def _compiled(name, **settings):
@@ -28,3 +29,11 @@ def train_on_batch(name):
                 network.train_on_batch(x[rows], y[rows])
 
     return train
+
+
+def validated():
+    _, network, x, y = _compiled("MLP 8-64-64-1")
+    held_out = x[:HELD_OUT], y[:HELD_OUT]
+    return lambda units: network.fit(
+        x[HELD_OUT:], y[HELD_OUT:], TABLE.batch_size, units * TABLE_EPOCHS // COLD_UNITS, 0, validation_data=held_out
+    )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from batchflow_lite.display.plots import plot_confusion_matrix
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, metric
 from batchflow_lite.models.metrics.labels import read_labels
@@ -118,6 +119,12 @@ class ClassificationMetrics(Metrics):
         matrix = np.zeros((len(self.classes),) * 2, np.int64)
         matrix[true, predicted] = counts
         return matrix
+
+    def plot_confusion_matrix(self, classes: Sequence[Any] | None = None, normalize: bool = False) -> Any:
+        """A figure of the confusion matrix or, with `normalize`, of each row's shares. `classes` are names to show."""
+        return plot_confusion_matrix(
+            self.confusion_matrix, self.classes.tolist() if classes is None else classes, normalize
+        )
 
     @metric("acc")
     def accuracy(self) -> float:

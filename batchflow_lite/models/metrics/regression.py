@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from batchflow_lite.display.plots import plot_predictions
 from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
 
 _TARGET, _ERROR, _ABSOLUTE = range(3)
@@ -19,7 +20,7 @@ class RegressionMetrics(Metrics):
         predictions: Values of the same shape. `(n,)` and `(n, 1)` count as the same.
         weights: A weight for each item.
         multi: Give a value for each output, and not their average.
-        keep_errors: Keep each item's error, which only `median_absolute_error` and `accuracy` need.
+        keep_errors: Keep each item's error, which only `median_absolute_error`, `accuracy` and the plot need.
             Without them, memory does not grow with the data.
     """
 
@@ -47,7 +48,7 @@ class RegressionMetrics(Metrics):
         self._mean = first[:, 0] + weights @ (values - first) / (self._weight or 1)
         self._deviation = weights @ (values - self._mean[:, None]) ** 2
         self._largest = values[_ABSOLUTE].max(0)
-        self._errors = [(values[_ABSOLUTE].copy(), weights)] if keep_errors else None
+        self._errors = [(values[_TARGET].copy(), values[_ERROR].copy(), weights)] if keep_errors else None
 
     def update(self, other: Self) -> None:
         self._check_mergeable(other)
@@ -99,7 +100,8 @@ class RegressionMetrics(Metrics):
 
     def median_absolute_error(self) -> Any:
         """The median size of the errors."""
-        errors, weights = self._kept()
+        _, errors, weights = self._kept()
+        errors = np.abs(errors)
         if (weights == weights[0]).all():
             return self._report(np.median(errors, 0))
         low, high = (np.quantile(side, 0.5, 0, weights=weights, method="inverted_cdf") for side in (errors, -errors))
@@ -108,8 +110,13 @@ class RegressionMetrics(Metrics):
     @metric("acc")
     def accuracy(self, gap: float = 3) -> Any:
         """The share of errors smaller than `gap`."""
-        errors, weights = self._kept()
-        return self._report(np.average(errors < gap, 0, weights))
+        _, errors, weights = self._kept()
+        return self._report(np.average(np.abs(errors) < gap, 0, weights))
+
+    def plot_predictions(self) -> Any:
+        """A figure of predicted against true values."""
+        targets, errors, _ = self._kept()
+        return plot_predictions(targets, targets + errors)
 
     def _squared_error(self) -> Any:
         return self._deviation[_ERROR] + self._weight * self._mean[_ERROR] ** 2
@@ -119,11 +126,11 @@ class RegressionMetrics(Metrics):
         share = np.divide(unexplained, variance, out=(unexplained > 0).astype(float), where=variance > 0)
         return self._report(1 - share)
 
-    def _kept(self) -> tuple[np.ndarray, np.ndarray]:
+    def _kept(self) -> list[np.ndarray]:
+        """Each item's target, error and weight."""
         if self._errors is None:
-            raise ValueError("This metric needs each item's error, which keep_errors=False discards.")
-        errors, weights = zip(*self._errors, strict=True)
-        return np.concatenate(errors), np.concatenate(weights)
+            raise ValueError("This needs each item's error, which keep_errors=False discards.")
+        return [np.concatenate(each) for each in zip(*self._errors, strict=True)]
 
     def _report(self, per_output: np.ndarray) -> Any:
         if not self._weight:

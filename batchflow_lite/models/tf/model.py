@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import keras
 
 from batchflow_lite.config import Config
 from batchflow_lite.models.protocol import FusableModel, Mode, Window
+from batchflow_lite.models.tf import files, states
 from batchflow_lite.models.tf.blocks import call_block
 from batchflow_lite.models.tf.compiler import Compiler
 from batchflow_lite.models.tf.parts import Parts
 from batchflow_lite.models.tf.settings import BLOCKS, WatchedConfig
 from batchflow_lite.models.tf.window import TFWindow
+
+_OWN_ATTRIBUTES = ("config", "_parts", "_compiler", "exposed", "waiting")
 
 
 class TFModel(FusableModel):
@@ -28,10 +32,13 @@ class TFModel(FusableModel):
     """
 
     def __init__(self, config: Any = None, network: Any = None) -> None:
-        self.config = WatchedConfig(Config(self.default_config()) + Config(config))
+        self._set_up(Config(self.default_config()) + Config(config), network)
+        self.exposed = _can_be_held(network)
+
+    def _set_up(self, config: Config, network: Any) -> None:
+        self.config = WatchedConfig(config)
         self._parts = Parts(self.config, network, self._assemble)
         self._compiler = Compiler(self._parts)
-        self.exposed = _can_be_held(network)
 
     @classmethod
     def default_config(cls) -> Config:
@@ -77,6 +84,54 @@ class TFModel(FusableModel):
         self.settle()
         self._parts.network.set_weights(weights)
 
+    def get_state(self) -> dict[str, Any]:
+        """Copies of all that training changes: the weights, the optimizer's state and the random state."""
+        self.settle()
+        return states.get_state(self._parts)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Put back what `get_state` gave."""
+        self.settle()
+        states.set_state(self._parts, state)
+
+    def build_for(self, state: Mapping[str, Any]) -> None:
+        """Build the network for the feeds that a state was made with, unless it is built."""
+        states.build_for(self._parts, state)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint to be this model's."""
+        return states.fingerprint(self._parts)
+
+    def export(self, path: Path, fmt: str) -> None:
+        """Write the network alone, as `'keras'` or `'saved_model'`."""
+        self.settle()
+        (files.export_keras if fmt == "keras" else files.export_saved_model)(self._parts, path)
+
+    def to_fields(self) -> dict[str, Any]:
+        """The model as values for a file. A subclass that only describes its network is not needed again."""
+        self.settle()
+        own = {name for base in type(self).__mro__ if base not in TFModel.__mro__ for name in vars(base)}
+        has_behaviour = bool(own & {"train", "predict"})
+        added = {name: value for name, value in vars(self).items() if has_behaviour and name not in _OWN_ATTRIBUTES}
+        return {"kind": type(self) if has_behaviour else None, "attributes": added, **files.take_apart(self._parts)}
+
+    @classmethod
+    def from_fields(cls, attributes: Any, network: bytes, custom: Any, config: Any, state: Any) -> Self:
+        """The reverse of `to_fields`."""
+        model = object.__new__(cls)
+        model._set_up(Config(files.read_config(config)), files.read_network(network, custom))
+        model.set_state(state)
+        if cls is not TFModel:
+            vars(model).update(attributes)
+        return model
+
+    @classmethod
+    def from_keras_file(cls, path: Path, config: Config, trust: bool) -> Self:
+        """The model in a `.keras` file, with its `compile` settings wherever the config names none."""
+        model = cls(config, files.read_keras(path, trust))
+        model.exposed = False
+        return model
+
     def open_window(self, mode: Mode, fetches: Sequence[str], batch_sizes: tuple[int, ...] = ()) -> Window:
         return TFWindow(self._compiler, mode, tuple(fetches), batch_sizes)
 
@@ -84,7 +139,7 @@ class TFModel(FusableModel):
         self._parts.seed = seed
 
     def finish_training(self) -> None:
-        if self._parts.has_optimizer:  # as `fit` does, so that `use_ema` takes effect
+        if self._parts.optimized:  # as `fit` does, so that `use_ema` takes effect
             self._parts.optimizer.finalize_variable_values(self._parts.network.trainable_weights)
 
     def describe_compilation(self, mode: Mode) -> str:

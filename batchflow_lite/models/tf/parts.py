@@ -43,10 +43,13 @@ class Parts:
         self.seed: int | None = None
         self.source = source
         self._assemble = assemble
-        self._chosen = config.get("initial_block/inputs") if source is None else None
+        self.chosen_inputs = config.get("initial_block/inputs")
         self._network: keras.Model | None = None
         self._optimizer: keras.optimizers.Optimizer | None = None
-        self._optimized: set[int] = set()
+        #: The weights that the optimizer has slots for.
+        self.optimized: list[Any] = []
+        #: The first feeds that the network was given.
+        self.first_slots: list[Slot] = []
         self.is_built = False
         piece = config.get("microbatch")
         if piece and (isinstance(piece, bool) or not isinstance(piece, int) or piece < 0):
@@ -58,7 +61,7 @@ class Parts:
         if self._network is None and self.source is not None:
             self._construct()
         elif self._network is None:
-            names = declared_inputs(self.specs, self._chosen)
+            names = declared_inputs(self.specs, self.chosen_inputs)
             shapes = [self.specs.get(name, InputSpec()).shape for name in names]
             if not names or None in shapes:
                 raise ValueError("The model is not built: it takes its input shapes from the first batch it is fed.")
@@ -84,19 +87,29 @@ class Parts:
     def optimizer(self) -> keras.optimizers.Optimizer:
         """The optimizer, with its slots made. Unfreezing a layer starts a new one, as `compile` does in Keras."""
         weights = self.network.trainable_weights
-        if self._optimizer is None or not self._optimized.issuperset(map(id, weights)):
+        is_current = self._optimizer is not None and set(map(id, self.optimized)).issuperset(map(id, weights))
+        return self._optimizer if is_current else self.optimizer_for(weights)
+
+    def optimizer_for(self, weights: list[Any]) -> keras.optimizers.Optimizer:
+        """The optimizer, with slots for exactly these weights."""
+        if self._optimizer is None or list(map(id, weights)) != list(map(id, self.optimized)):
             with tf.init_scope():
                 optimizer: Any = make_optimizer(self.config, self.network)
-                if id(optimizer) == id(self._optimizer):  # the network's own, which has no slots for the new weights
+                if optimizer.built and self.optimized:  # the network's own, whose slots are for other weights
                     optimizer = type(optimizer).from_config(optimizer.get_config())
                 if not optimizer.built:
                     optimizer.build(weights)
-            self._optimizer, self._optimized = optimizer, set(map(id, weights))
+            self._optimizer, self.optimized = optimizer, weights
         return self._optimizer
 
     @property
-    def has_optimizer(self) -> bool:
-        return self._optimizer is not None
+    def expected_inputs(self) -> Any:
+        """The network's symbolic input, if it has one yet."""
+        network = None if self._network is None and self.source is None else self.network
+        if isinstance(network, keras.Sequential):
+            inputs = getattr(network, "inputs", None)
+            return inputs[0] if inputs and len(inputs) == 1 else None
+        return network.input if isinstance(network, keras.Function) else None
 
     @cached_property
     def float_dtype(self) -> str:
@@ -109,8 +122,7 @@ class Parts:
 
     def wire(self, slots: Sequence[Slot]) -> Wiring:
         """Match feeds to the network, and build it from their shapes if it has no weights yet."""
-        expected = None if self._network is None and self.source is None else _symbolic_input(self.network)
-        wiring = Wiring(slots, self.specs, self._chosen, expected)
+        wiring = Wiring(slots, self.specs, self.chosen_inputs, self.expected_inputs)
         if not self.is_built:
             with self._building("weights"):
                 inputs = fill(wiring.inputs, lambda number: self._placeholder(slots[number], wiring.specs[number]))
@@ -121,6 +133,7 @@ class Parts:
                 else:
                     self._network(inputs)
             self._finish()
+        self.first_slots = self.first_slots or list(slots)
         return wiring
 
     def check_mode(self, mode: Mode) -> None:
@@ -211,10 +224,3 @@ def layers_in(layer: keras.Layer) -> Iterator[keras.Layer]:
 
 def _first_layer(network: keras.Model | None) -> keras.Layer | None:
     return next(iter(network.layers), None) if network is not None else None
-
-
-def _symbolic_input(network: keras.Model) -> Any:
-    if isinstance(network, keras.Sequential):
-        inputs = getattr(network, "inputs", None)
-        return inputs[0] if inputs and len(inputs) == 1 else None
-    return network.input if isinstance(network, keras.Function) else None

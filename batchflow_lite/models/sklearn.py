@@ -1,0 +1,81 @@
+"""`SklearnModel`: an estimator with scikit-learn's interface as a pipeline's model."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.errors import check_names
+from batchflow_lite.models.protocol import fetch_names, name_feeds
+
+_METHODS = {"predictions": "predict", "labels": "predict", "proba": "predict_proba", "decision": "decision_function"}
+
+
+class SklearnModel:
+    """Trains a copy of an estimator with `partial_fit`, or predicts with one that is fitted already.
+
+    Args:
+        config: The estimator, or a dict with `'estimator'` and, to train a classifier, its `'classes'`:
+            their number or their labels.
+    """
+
+    def __init__(self, config: Any) -> None:
+        config = config if isinstance(config, Mapping) else {"estimator": config}
+        check_names("model config key", config, ["estimator", "classes"])
+        if not hasattr(config.get("estimator"), "get_params"):
+            raise TypeError(f"Expected a scikit-learn estimator as 'estimator', found {config.get('estimator')!r}.")
+        self.estimator = copy.deepcopy(config["estimator"])
+        classes = config.get("classes")
+        self.classes = np.arange(classes) if isinstance(classes, int) else classes
+
+    def reseed(self, seed: int) -> None:
+        """Give the estimator a seed, if it takes one and has none."""
+        if self.estimator.get_params().get("random_state", 0) is None:
+            self.estimator.set_params(random_state=seed)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint to be this model's."""
+        options = self.estimator.get_params(deep=False).items()
+        plain = {name: value for name, value in options if isinstance(value, str | float | int | tuple)}
+        return {"estimator": type(self.estimator).__name__, **plain, "random_state": None}
+
+    def train(self, *args: Any, fetches: Any = None, **feeds: Any) -> Any:
+        """Call `partial_fit` on one batch, and return the `fetches` for it afterwards."""
+        if not hasattr(self.estimator, "partial_fit"):
+            raise TypeError(
+                f"{type(self.estimator).__name__} has no partial_fit, so it cannot learn from batches. "
+                "Fit it on what `collect` returns, and use the fitted estimator to predict."
+            )
+        inputs, targets, options = _read_feeds(args, feeds)
+        takes_classes = "classes" in inspect.signature(self.estimator.partial_fit).parameters
+        if takes_classes and not hasattr(self.estimator, "classes_"):
+            if self.classes is None:
+                raise ValueError(
+                    "A classifier must know all its classes at its first batch. Add 'classes' to its config."
+                )
+            options["classes"] = self.classes
+        self.estimator.partial_fit(inputs, targets, **options)
+        return None if fetches is None else self.predict(inputs, fetches=fetches)
+
+    def predict(self, *args: Any, fetches: Any = "predictions", **feeds: Any) -> Any:
+        """Return `'predictions'` (or `'labels'`), `'proba'` or `'decision'`, or a list of them."""
+        check_names("fetch", fetch_names(fetches), _METHODS)
+        inputs = _read_feeds(args, feeds)[0]
+        values = [getattr(self.estimator, _METHODS[name])(inputs) for name in fetch_names(fetches)]
+        return values[0] if isinstance(fetches, str) else values
+
+
+def _read_feeds(args: tuple[Any, ...], feeds: Mapping[str, Any]) -> tuple[np.ndarray, Any, dict[str, Any]]:
+    named = name_feeds(args, feeds)
+    targets = named.pop("targets") if "targets" in named else named.pop("labels", None)
+    options = {"sample_weight": named.pop("sample_weight")} if "sample_weight" in named else {}
+    if len(named) != 1:
+        raise ValueError(f"An estimator takes one array of inputs, but was fed {list(named)}.")
+    inputs = np.asarray(*named.values())
+    if np.ndim(targets) == 2 and np.shape(targets)[1] == 1:
+        targets = np.ravel(targets)
+    return inputs[:, None] if inputs.ndim == 1 else inputs, targets, options

@@ -1,0 +1,93 @@
+"""`save_model` and `load_model`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchflow_lite.config import Config
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.errors import check_names
+from batchflow_lite.expressions import Effects
+from batchflow_lite.expressions.tree import describe_arguments
+from batchflow_lite.pipeline.model_store import ModelDeclaration
+from batchflow_lite.pipeline.plan import Bound, Setting, Step
+from batchflow_lite.pipeline.state import State
+from batchflow_lite.pipeline.vocabulary import VOCABULARY
+from batchflow_lite.storage import archive
+from batchflow_lite.storage.files import replacing
+
+
+def write_model(model: Any, path: str | os.PathLike[str], fmt: str | None) -> None:
+    """Write a model in our own format or, for serving, as `.keras` or a SavedModel."""
+    target, fmt = Path(path).expanduser(), read_format(path, fmt)
+    if fmt == "bfl":
+        archive.write(path, "model", model, VOCABULARY)
+        return
+    if not hasattr(model, "export"):
+        raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(model).__name__}.")
+    if fmt == "saved_model" and target.is_dir() and any(target.iterdir()) and not (target / "saved_model.pb").exists():
+        raise FileExistsError(f"{path} is a folder with other files in it, which a SavedModel would replace.")
+    with replacing(path) as draft:
+        model.export(draft, fmt)
+
+
+def read_format(path: str | os.PathLike[str], fmt: str | None) -> str:
+    fmt = fmt or ("keras" if Path(path).suffix == ".keras" else "bfl")
+    check_names("format", [fmt], ["bfl", "keras", "saved_model"])
+    if (fmt == "keras") != (Path(path).suffix == ".keras"):
+        raise ValueError(f"A path ends in .keras if and only if its format is 'keras', but {path} is to be {fmt!r}.")
+    return fmt
+
+
+def read_model(path: str | os.PathLike[str], config: Any, trust: bool) -> Any:
+    """The model in a file of our own format, or in a `.keras` file, which may be given a config."""
+    if Path(path).suffix == ".keras":
+        from batchflow_lite.models.tf import TFModel
+
+        return TFModel.from_keras_file(Path(path).expanduser(), Config(config), trust)
+    if config:
+        raise TypeError(f"{path} holds its model's config, so it takes no other.")
+    return archive.read(path, "model", VOCABULARY, trust)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SaveModel(Step):
+    name: Any
+    path: Any
+    fmt: str | None
+
+    def bind(self, setting: Setting) -> Bound:
+        binder, state = setting.binder(), setting.state
+        name, read_path = binder.fixed(self.name, "A model's name"), binder.reader(self.path)
+        model = state.model(name)
+
+        def save(batch: Batch) -> Batch:
+            write_model(state.model(name), read_path(batch), self.fmt)
+            return batch
+
+        if binder.is_fixed(self.path):
+            read_format(state.evaluate(self.path), self.fmt)  # so that a slip does not cost the whole run
+            if setting.at_end is not None:  # each save would replace the last, so only the last is made
+                setting.at_end.append(self)
+                return Bound(self, lambda batch: batch, Effects(), is_idle=True)
+        return Bound(self, save, Effects.of([binder.effects, Effects(writes={("M", id(model))})]))
+
+    def __repr__(self) -> str:
+        return f"save_model({describe_arguments((self.name, self.path), {})})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LoadModel(ModelDeclaration):
+    name: Any
+    path: Any
+    config: Any
+    trust: bool
+
+    def obtain(self, name: str, state: State) -> Any:
+        return read_model(state.evaluate(self.path), state.evaluate(self.config), self.trust)
+
+    def __repr__(self) -> str:
+        return f"load_model({describe_arguments((self.name, self.path), {})})"

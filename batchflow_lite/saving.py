@@ -1,0 +1,113 @@
+"""`save` and `load`: a pipeline with its variables and models, and none of its data, in one file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.making import has_code
+from batchflow_lite.data.schedule import SCHEDULE_OPTIONS
+from batchflow_lite.expressions.binder import has_expression
+from batchflow_lite.pipeline import Pipeline
+from batchflow_lite.pipeline.lone import batch_class_for
+from batchflow_lite.pipeline.model_files import SaveModel
+from batchflow_lite.pipeline.model_store import ImportModel, InitModel, ModelDeclaration
+from batchflow_lite.pipeline.plan import Declaration, Plan, Step
+from batchflow_lite.pipeline.state import State
+from batchflow_lite.pipeline.steps import Action, Group
+from batchflow_lite.pipeline.variables import InitVariable
+from batchflow_lite.pipeline.vocabulary import VOCABULARY
+from batchflow_lite.storage import archive
+
+
+def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
+    """Write a pipeline's steps, config, variables and models, imported ones too, to one file.
+
+    Its dataset is left out, and so are the steps that only bring in data or write files: `load` from arrays,
+    `validate_model` and `save_model`. If saving fails, an earlier file at `path` is unchanged.
+    """
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(f"Expected save(pipeline, path), found {type(pipeline).__name__} in place of the pipeline.")
+    state, plan, batch_class = pipeline._state, pipeline._plan, batch_class_for(pipeline._state)
+    config = state.config.copy()
+    config.pop(_spent_keys(state), None)
+    content = {
+        "declarations": _declarations(state),
+        **{part: _without_data(getattr(plan, part), state) for part in ("before", "steps", "after")},
+        "namespaces": plan.namespaces,
+        "batch_classes": (batch_class,) if has_code(batch_class) else (),
+        "config": config,
+        "options": _schedule_of(pipeline._options),
+        "variables": {name: state.variables.get(name) for name in state.variables.names},
+        "stored_at": state.stored_at,
+        "cursor": state.cursor,
+    }
+    archive.write(path, "pipeline", content, VOCABULARY)
+
+
+def load(path: str | os.PathLike[str], *, trust: bool = False) -> Pipeline:
+    """Read a saved pipeline, as a template that can be called or bound to a dataset.
+
+    Built-in steps and Keras models load without running any code from the file. A file with users' own classes
+    or functions loads only with `trust=True`, which lets it run any code.
+    """
+    content = archive.read(path, "pipeline", VOCABULARY, trust)
+    parts = ("declarations", "before", "steps", "after", "namespaces", "batch_classes")
+    pipeline = Pipeline(config=content["config"])._with_plan(Plan(**{part: content[part] for part in parts}))
+    pipeline._options = _schedule_of(content["options"])
+    state = pipeline._state
+    state.variables.values.update(content["variables"])
+    state.stored_at, state.cursor = content["stored_at"], content["cursor"]
+    return pipeline
+
+
+def _declarations(state: State) -> tuple[Declaration, ...]:
+    """The variables, and each model as it is now, or how to make it if it has not been made."""
+    declared = [each for each in state.plan.declarations if not isinstance(each, ModelDeclaration)]
+    names = {state.fixed(each.name, "A variable's name") for each in declared}
+    declared += [InitVariable(name) for name in state.variables.names if name not in names]
+    for name, declaration in state.models.declarations.items():
+        if isinstance(declaration, InitModel) and not state.models.is_made(name):
+            declared.append(declaration)
+        else:
+            declared.append(ImportModel(name, state.model(name), origin=declaration.origin))
+    return tuple(declared)
+
+
+def _source_of(step: Step, state: State) -> Any:
+    """The source of a built-in `load` step, or else `None`."""
+    if isinstance(step, Action) and step.name == "load" and batch_class_for(state).load is Batch.load:
+        return step.args[0] if step.args else step.kwargs.get("src")
+    return None
+
+
+def _without_data(steps: tuple[Step, ...], state: State) -> tuple[Step, ...]:
+    kept = []
+    for step in steps:
+        source = _source_of(step, state)
+        is_given = not has_expression(source) or any(key in state.config for key in _config_keys(source, state))
+        if not isinstance(step, SaveModel) and (source is None or not is_given):
+            kept.append(replace(step, steps=_without_data(step.steps, state)) if isinstance(step, Group) else step)
+    return tuple(kept)
+
+
+def _spent_keys(state: State) -> list[Any]:
+    """The config keys that only what is left out reads: sources, other pipelines, and the makers of models."""
+    spent = [_source_of(step, state) for step in state.plan.walk()]
+    spent += [each.pipeline for each in state.plan.validations]
+    for name, each in state.models.declarations.items():
+        if isinstance(each, ImportModel | InitModel) and state.models.is_made(name):
+            spent.append(each.source if isinstance(each, ImportModel) else each.model)
+    return _config_keys(spent, state)
+
+
+def _config_keys(value: Any, state: State) -> list[Any]:
+    binder = state.binder()
+    binder.reader(value)
+    return [name for kind, name in binder.effects.reads if kind == "C" and name is not None]
+
+
+def _schedule_of(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in (*SCHEDULE_OPTIONS, "bar", "fuse")}

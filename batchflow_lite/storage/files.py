@@ -1,0 +1,55 @@
+"""Writing a file or a folder so that readers see the old one or the new one, never a part."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+#: Starts the names of unfinished writes.
+DRAFT_PREFIX = ".writing-"
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A path to write a file or folder at, which takes the place of `path` if the block succeeds."""
+    target = Path(path).expanduser().resolve()  # through a link, so that the link survives
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=target.parent) as folder:
+            draft = Path(folder, "new", target.name)
+            draft.parent.mkdir()
+            yield draft
+            if draft.is_file():
+                with draft.open("r+b") as file:
+                    os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            if draft.is_dir() and target.is_dir():  # a folder cannot be replaced in one move
+                target.rename(Path(folder, "old"))
+            draft.replace(target)
+    except OSError as error:
+        kept = " The earlier file is unchanged." if target.is_file() else ""
+        raise OSError(error.errno, f"Could not save {path}: {error.strerror or error}.{kept}") from error
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Hold a folder against other runs, in any process. The hold ends with the process, however that ends."""
+    import sqlite3  # its file lock is the one in the standard library that works on every system
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with closing(sqlite3.connect(folder / ".lock", timeout=0)) as lock:
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise OSError(f"Could not write in {folder}: {error}.") from error
+            raise RuntimeError(f"Another run is writing to {folder}. Give each run a folder of its own.") from None
+        for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+            shutil.rmtree(draft)
+        yield

@@ -1,0 +1,166 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from batchflow_lite import B, C, Dataset, I, R, UntrustedFileError, V
+from batchflow_lite.storage import archive
+from tests.support import ROOT, assert_same, dense, linear, noisy, state_of, table, training
+
+
+def job(network=noisy, dataset=None, event=None, **config):
+    """Dropout, batch normalization, a random step and validation."""
+    dataset = dataset or table(43)
+    pipeline = dataset.p.update(B.x, B.x + R("normal", 0, 0.1, size=B.x.shape))
+    pipeline = pipeline.call(event, I()) if event else pipeline
+    return (
+        (pipeline + training(dataset, network, config))
+        .init_variables("scores", "metrics")
+        .gather_metrics("regression", B.y, B.x[:, 0], save_to=V("metrics"))
+        .validate_model("net", table(9, seed=1), V("scores", "a"))
+    )
+
+
+def outcome(pipeline):
+    return [
+        state_of(pipeline.m("net")),
+        pipeline.v("loss"),
+        pipeline.v("scores"),
+        pipeline.v("metrics").evaluate("mse"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def left_alone():
+    return outcome(job().run(10, shuffle=0, n_epochs=6))
+
+
+def test_a_larger_n_epochs_trains_on_and_a_finished_run_trains_no_more(tmp_path, left_alone):
+    job().run(10, shuffle=0, n_iters=12, checkpoint=tmp_path)
+    assert_same(outcome(job().run(10, shuffle=True, n_epochs=6, checkpoint=tmp_path)), left_alone)
+    steps = []
+    assert_same(outcome(job(event=steps.append).run(10, shuffle=0, n_epochs=6, checkpoint=tmp_path)), left_alone)
+    assert steps == []
+    assert len(list(tmp_path.glob("*.checkpoint"))) == 2
+
+
+def test_ctrl_c_saves_and_leaves_the_pipeline_usable(tmp_path, left_alone):
+    def interrupt(step):
+        if step == 13:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    pipeline = job(event=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.run(10, shuffle=0, n_epochs=6, checkpoint=tmp_path)
+    assert max(tmp_path.glob("*.checkpoint")).stem.endswith("013")
+    assert len(pipeline.v("loss")) == 13
+    assert_same(outcome(pipeline.run(10, shuffle=0, n_epochs=6, checkpoint=tmp_path)), left_alone)
+
+
+def test_a_run_killed_at_any_moment_ends_bit_for_bit_like_one_left_alone(tmp_path):
+    code = """
+import os, signal, sys
+from tests.pipeline.test_checkpoint import job
+if sys.argv[2] == "saving":
+    flush, calls = os.fsync, []
+    os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if calls.append(1) or len(calls) == 3 else flush(file)
+job().run(10, shuffle=0, n_epochs=400, checkpoint=sys.argv[1], checkpoint_every=7)
+"""
+    random = np.random.default_rng(0)
+    for moment in ("any", "saving", "any"):
+        earlier = max(tmp_path.glob("*.checkpoint"), default=None)
+        process = subprocess.Popen([sys.executable, "-c", code, tmp_path, moment], cwd=ROOT)
+        if moment == "any":
+            while max(tmp_path.glob("*.checkpoint"), default=None) == earlier and process.poll() is None:
+                time.sleep(0.01)
+            time.sleep(random.uniform(0, 0.2))
+            process.kill()
+        assert process.wait(120) == -signal.SIGKILL
+    resumed = job().run(10, shuffle=0, n_epochs=400, checkpoint=tmp_path)
+    assert_same(outcome(resumed), outcome(job().run(10, shuffle=0, n_epochs=400)))
+    assert not list(tmp_path.glob(".writing*"))
+
+
+def test_after_resuming_a_worse_score_leaves_the_earlier_best_weights(tmp_path):
+    worse = Dataset.from_arrays(x=np.ones((2, 3)), y=[-50, -50])
+    template = training(table(), config={"optimizer/lr": 0.05}).validate_model("net", worse, patience=5)
+    first = (template << {}).run(10, seed=0, n_epochs=2, checkpoint=tmp_path)
+    for _ in range(2):  # the second time it has stopped early already
+        resumed = (template << {}).run(10, n_epochs=50, checkpoint=tmp_path)
+        assert_same(resumed.m("net").get_weights(), first.m("net").get_weights())
+        assert len(resumed.v("loss")) == 6 * 5
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("checkpoints")
+    job(linear).run(10, shuffle=0, n_epochs=2, checkpoint=path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("changed_job", "options", "message"),
+    [
+        ({"dataset": table(44)}, {}, "size is 43 there and 44 here"),
+        ({"dataset": table(50).create_subset(range(1, 44))}, {}, "digest of its rows"),
+        ({}, {"batch_size": 5}, "batch_size is 10 there and 5 here"),
+        ({}, {"shuffle": False}, "shuffle is True there and False here"),
+        ({}, {"shuffle": 1}, "seed is 0 there and 1 here"),
+        ({}, {"n_epochs": 1}, "at step 10, past this run's 5 steps"),
+        ({"network": lambda: dense(2)}, {}, "model 'net': layer 0/units is 1 there and 2 here"),
+        ({"loss": "mae"}, {}, "loss is 'mse' there and 'mae' here"),
+        ({"optimizer": "SGD"}, {}, "'Adam' there and 'SGD' here"),
+    ],
+)
+def test_a_checkpoint_of_another_job_is_refused_with_the_difference(folder, changed_job, options, message):
+    files = sorted(folder.iterdir())
+    with pytest.raises(ValueError, match=message):
+        job(**{"network": linear} | changed_job).run(
+            **{"batch_size": 10, "shuffle": 0, "n_epochs": 3} | options, checkpoint=folder
+        )
+    assert sorted(folder.iterdir()) == files
+
+
+def test_two_runs_cannot_write_one_folder(tmp_path):
+    with pytest.raises(RuntimeError, match="Another run is writing"):
+        Dataset(2).p.call(lambda: Dataset(2).p.run(1, checkpoint=tmp_path)).run(1, checkpoint=tmp_path)
+
+
+def test_saves_come_at_the_ends_of_epochs_and_slow_ones_come_seldom(tmp_path, monkeypatch):
+    clock, saved, write = [0.0], [], archive.write
+
+    def timed_write(path, *args):
+        clock[0] += 1
+        saved.append(int(path.stem[5:]))
+        write(path, *args)
+
+    monkeypatch.setattr(archive, "write", timed_write)
+    monkeypatch.setattr("batchflow_lite.pipeline.checkpoint.perf_counter", lambda: clock[0])
+    for seconds, expected in [(10, [3, 6, 9, 12, 15, 18]), (2.5, [3, 12, 18])]:
+        saved.clear()
+        tick = Dataset(3).p.call(lambda step: clock.__setitem__(0, clock[0] + step), seconds)
+        tick.run(1, n_epochs=6, checkpoint=tmp_path / str(seconds))
+        assert saved == expected
+
+
+def test_config_values_that_steps_store_are_resumed(tmp_path):
+    template = Dataset(2).pipeline({"n": 0}).update(C.n, C.n + 1)
+    (template << {}).run(1, checkpoint=tmp_path)
+    assert (template << {}).run(1, n_epochs=3, checkpoint=tmp_path).config["n"] == 6
+
+
+def test_users_own_objects_are_resumed_only_with_trust(tmp_path):
+    template = Dataset(2).p.init_variable("v", 1j).update(V.v, V.v * 2)
+    (template << {}).run(1, checkpoint=tmp_path)
+    with pytest.raises(UntrustedFileError):
+        (template << {}).run(1, n_epochs=2, checkpoint=tmp_path)
+    assert (template << {}).run(1, n_epochs=2, checkpoint=tmp_path, trust=True).v("v") == 16j
+
+
+def test_only_run_takes_a_checkpoint(tmp_path):
+    with pytest.raises(TypeError, match="Checkpoints need"):
+        Dataset(2).p.gen_batch(1, checkpoint=tmp_path)
