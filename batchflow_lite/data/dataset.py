@@ -124,4 +124,4 @@ class Dataset(Splittable):
         if isinstance(labels, str):
             check_names("component", [labels], self.columns)
             return self.columns[labels].take(self.index.positions)
-        return self.index._labels(labels, option)
+        return self.index._labels(labels, option, self.columns.values())

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from batchflow_lite.data.sources import Column, as_array, check_paired
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.errors import UnknownNameError
 
@@ -113,14 +114,17 @@ class DatasetIndex(Splittable):
     def _subset_at(self, positions: np.ndarray) -> Self:
         return self.at_root_positions(self.positions[positions])
 
-    def _labels(self, labels: Any, option: str) -> np.ndarray:
-        values = np.asarray(labels)
-        if values.ndim and len(values) == len(self):
-            return values
-        if values.ndim and len(values) == len(self.root):
-            return np.asarray(values[self.positions])
-        found = len(values) if values.ndim else repr(labels)
-        raise ValueError(f"Expected one `{option}` value for each of the {len(self)} items, found {found}.")
+    def _labels(self, labels: Any, option: str, beside: Iterable[Column] = ()) -> np.ndarray:
+        """Labels are matched to items as a source's rows are; a part also takes one for each of its own items."""
+        count = len(as_array(option, labels))
+        if count >= len(self.root):
+            column = Column(option, labels, self.root)
+            check_paired([*beside, column], self.root)
+            return column.take(self.positions)
+        if count != len(self):
+            raise ValueError(f"Expected one `{option}` value for each of the {len(self)} items, found {count}.")
+        own = DatasetIndex(self.indices if hasattr(labels, "iloc") and not self.root.numbers_rows else count)
+        return Column(option, labels, own).take(own.positions)
 
     def _positions_of(self, ids: np.ndarray) -> np.ndarray:
         if self._root is None and self.numbers_rows and ids.dtype.kind in "iu":

@@ -11,12 +11,14 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.errors import check_names
+
+if TYPE_CHECKING:
+    from batchflow_lite.data.index import DatasetIndex
 
 _IMMUTABLE = (str, bytes, numbers.Number, type(None), datetime.date, np.generic)
 _warned_of_unused_rows: weakref.WeakSet[DatasetIndex] = weakref.WeakSet()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchflow_lite.expressions import Effects
-from batchflow_lite.pipeline.model_steps import BoundModelStep
+from batchflow_lite.pipeline.model_steps import HELD_WEIGHTS, BoundModelStep
 from batchflow_lite.pipeline.plan import Bound
 
 
@@ -91,6 +91,8 @@ def _obstacle(segment: Segment, earlier: Sequence[Bound], later: Sequence[Bound]
     for other in (*earlier, *later):
         if ("M", id(call.model)) in other.effects.writes:
             return f"{other.step!r} uses the same model"
+        if HELD_WEIGHTS in (call.effects.writes & other.effects.touches) | (call.effects.reads & other.effects.writes):
+            return f"{other.step!r} uses another Keras model of yours, which may share its layers"
         if shared := _names("V", other.effects.touches) & segment.variables:
             return f"{other.step!r} uses V({min(shared)!r})"
     if results := _names("B", segment.waiting.writes):

@@ -15,6 +15,9 @@ from batchflow_lite.expressions.tree import describe_arguments
 from batchflow_lite.models.protocol import FusableModel, Mode, Window, fetch_names, group, name_feeds, result_of
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
 
+#: Stands for the weights of all Keras models that users hold, any two of which may share a layer.
+HELD_WEIGHTS = ("M", None)
+
 
 @dataclass(eq=False, kw_only=True)
 class BoundModelStep(Bound):
@@ -49,6 +52,8 @@ class ModelStep(Step):
             named = setting.state.models.live_feeds(name) | named
             setting.trained.append(model)
         use = Effects(writes={("M", id(model))})
+        if isinstance(model, FusableModel) and model.exposed:
+            (use.writes if self.mode == "train" else use.reads).add(HELD_WEIGHTS)
 
         if not _is_fusable(model, self.mode):
             read_args, read_named = feeder.reader(self.args), _feed_reader(feeder, named)

@@ -1,8 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.model_selection import KFold
 
-from batchflow_lite import Dataset
+from batchflow_lite import B, Dataset
 
 
 def parts(dataset):
@@ -114,3 +115,15 @@ def test_too_few_items_or_groups_are_refused():
         Dataset(2).split([0.5, 0.3, 0.2])
     with pytest.raises(ValueError, match="1 groups into 2 parts"):
         Dataset(4).split(groups=[1, 1, 1, 1])
+
+
+def test_groups_are_matched_to_items_as_a_source_is():
+    groups, ids = np.repeat(np.arange(5), 4), np.random.default_rng(0).permutation(20)
+    names = np.array([f"item {each}" for each in range(20)])
+    for dataset in (
+        Dataset(ids, preloaded={"group": groups}).split(0.6, groups=groups),
+        Dataset(names[ids], preloaded={"group": pd.Series(groups, names)}).split(0.6, groups=pd.Series(groups, names)),
+    ):
+        assert not set(dataset.train.p.collect(B.group)) & set(dataset.test.p.collect(B.group))
+    with pytest.raises(ValueError, match="Cannot pair"):
+        Dataset(ids, preloaded={"group": pd.Series(groups, ids)}).split(groups=groups)

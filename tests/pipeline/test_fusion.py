@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import keras
 import numpy as np
 import pytest
 
@@ -242,3 +243,15 @@ def test_slow_batches_do_not_wait_long():
     with WindowLog() as windows:
         training(table()).call(lambda step: time.sleep(0.06 * (step > 20)), I()).run(10, n_iters=30)
     assert max(windows[-2:]) <= 3
+
+
+def test_models_that_share_a_layer_see_each_others_steps():
+    inputs = keras.Input((3,))
+    code = keras.layers.Dense(2)(inputs)
+    whole, encoder = keras.Model(inputs, keras.layers.Dense(1)(code)), keras.Model(inputs, code)
+    first, codes = whole.get_weights(), []
+    for fuse in (True, False):
+        whole.set_weights(first)
+        pipeline = training(table(), whole, {"optimizer": "SGD"}, "static").import_model("encoder", encoder)
+        codes.append(pipeline.predict_model("encoder", B.x, save_to=B.code).collect(B.code, 2, fuse=fuse))
+    assert_same(*codes)

@@ -20,6 +20,8 @@ def read_labels(
         refuse_items(np.isnan(predictions), predictions, "has the prediction {}, which is not a number.")
     if axis is None and fmt != "labels" and predictions.ndim == 2 and targets.size == len(predictions):
         axis = -1  # one label against a row of scores can mean nothing else
+    elif axis is None and fmt == "proba" and predictions.ndim == 2 and _are_distributions(predictions, targets):
+        raise ValueError("Each row of the targets and predictions sums to 1, as scores of classes do. Give axis=-1.")
 
     found = None
     if axis is not None and predictions.ndim > 1 and predictions.shape[axis] > 1:
@@ -43,6 +45,10 @@ def read_labels(
     if (targets.dtype.kind == "U") != (predictions.dtype.kind == "U"):
         raise TypeError(f"Cannot compare labels such as {targets.flat[0]!r} with {predictions.flat[0]!r}.")
     return targets, predictions, classes
+
+
+def _are_distributions(*matrices: np.ndarray) -> bool:
+    return all(each.ndim == 2 and each.shape[1] > 1 and np.allclose(each.sum(1), 1) for each in matrices)
 
 
 def _best_class(scores: np.ndarray, fmt: str, axis: int, threshold: float) -> np.ndarray:

@@ -44,7 +44,7 @@ class Compiler:
                 self.parts.wire(slots)
             floats = np.dtype(self.parts.float_dtype)
             slots = [slot._replace(dtype=floats) if slot.dtype.kind == "f" else slot for slot in slots]
-            known = self._programs.setdefault((mode, fetches, self.parts.trainable_flags()), {})
+            known = self._programs.setdefault((mode, fetches, self.parts.revision()), {})
             key = (tuple(slots), sizes)
             if key not in known and len(known) < _MOST_LOOPS:
                 known[key] = self._compile_loop(mode, fetches, slots, sizes)

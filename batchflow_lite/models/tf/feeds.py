@@ -112,7 +112,8 @@ class Wiring:
         if isinstance(self.targets, int):
             self.specs[self.targets] = next((specs[name] for name in target_names(specs) if name in specs), InputSpec())
         declared = declared_inputs(specs, chosen)
-        if "inputs" in fed and len(declared) == len(numbers_in(self.inputs)) and not isinstance(self.inputs, dict):
+        declared = _names_of(expected) if set(declared) & set(_names_of(expected)) else declared
+        if not isinstance(fed.get("inputs", {}), dict) and len(declared) == len(numbers_in(self.inputs)):
             for number, name in zip(numbers_in(self.inputs), declared, strict=True):
                 self.specs[number] = specs.get(name, InputSpec())
         for slot, spec in zip(slots, self.specs, strict=True):
@@ -122,6 +123,8 @@ class Wiring:
         if "inputs" in fed:
             check_names("feed", fed, self._roles)
             return fed["inputs"]
+        if chosen is None and set(fed) & set(_names_of(expected)) and len(_names_of(expected)) > 1:
+            return fed
         if declared := declared_inputs(specs, chosen):
             check_names("feed", fed, [*specs, *declared, *self._roles])
             if missing := [name for name in declared if name not in fed]:
@@ -137,9 +140,7 @@ class Wiring:
         """`inputs` in the structure that the network expects."""
         if expected is None:
             return inputs
-        parts = expected if isinstance(expected, list | tuple | dict) else [expected]
-        names = list(parts) if isinstance(parts, dict) else [tensor.name for tensor in parts]
-        numbers = numbers_in(inputs)
+        names, numbers = _names_of(expected), numbers_in(inputs)
         if isinstance(inputs, dict) and (len(names) > 1 or len(inputs) > 1):
             check_names("feed", list(inputs)[len(names) == 1 :], [*names, *self._roles])
             numbers = [inputs[name] for name in names if name in inputs]
@@ -149,6 +150,13 @@ class Wiring:
         if isinstance(expected, dict):
             return dict(zip(names, numbers, strict=True))
         return type(expected)(numbers) if isinstance(expected, list | tuple) else numbers[0]
+
+
+def _names_of(expected: Any) -> list[str]:
+    """The names of a network's inputs, in the order in which Keras takes a list of them."""
+    if expected is None or isinstance(expected, dict):
+        return sorted(expected or ())
+    return [tensor.name for tensor in (expected if isinstance(expected, list | tuple) else [expected])]
 
 
 def declared_inputs(specs: Mapping[str, InputSpec], chosen: Any) -> list[str]:
@@ -193,11 +201,13 @@ class RangeCheck(NamedTuple):
     slot: int
     highest: int
     whole: bool
-    #: What the values are, such as `'label'`.
-    noun: str
+    #: A value outside the limit that stands for no label.
+    ignored: int | None = None
+    noun: str = "label"
 
     def first_failure(self, values: np.ndarray) -> tuple[int, str] | None:
         """The first row with a value outside the limit, and what is wrong with it."""
+        values = values if self.ignored is None else np.where(values == self.ignored, 0, values)
         fractional = values != np.floor(values) if self.whole and values.dtype.kind == "f" else np.False_
         if values.min() >= 0 and values.max() <= self.highest and not fractional.any():
             return None

@@ -58,7 +58,7 @@ def _lookups(graph: Any) -> Iterator[tuple[tf.Operation, RangeCheck | None]]:
             continue
         rows = _table_rows(operation)
         known = ids.name in feeds and rows is not None
-        yield operation, RangeCheck(feeds[ids.name], rows - 1, True, "embedding id") if known else None  # type: ignore[operator]
+        yield operation, RangeCheck(feeds[ids.name], rows - 1, True, noun="embedding id") if known else None  # type: ignore[operator]
 
 
 def _origin(ids: tf.Tensor) -> tf.Tensor:

@@ -33,7 +33,7 @@ class Program:
     def __init__(self, step: Step, traces: Sequence[Any], weights: Sequence[Any], description: str) -> None:
         self.description = description
         self.trains = step.trains
-        self.checks: list[RangeCheck] = sorted(step.checks | lookup_checks(traces[0].graph))
+        self.checks: list[RangeCheck] = list(step.checks | lookup_checks(traces[0].graph))
         self._traces = traces
         self._results = traces[0].structured_outputs
         self._state = written_variables(traces[0].graph) if step.trains else []

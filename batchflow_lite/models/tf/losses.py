@@ -32,6 +32,8 @@ _SHORT_NAMES = {
 }
 _BINARY = (_losses.BinaryCrossentropy, _losses.BinaryFocalCrossentropy)
 _ONE_HOT = (_losses.CategoricalCrossentropy, _losses.CategoricalFocalCrossentropy)
+_MOVES = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose", "StridedSlice", "Slice", "EnsureShape")
+_JOINS = ("Pack", "ConcatV2")
 _OWN_SHAPES = (_losses.CTC, _losses.Circle)
 
 
@@ -40,6 +42,7 @@ class LabelRange(NamedTuple):
 
     highest: int
     whole: bool
+    ignored: int | None = None
 
 
 def names_one_loss(value: Any) -> bool:
@@ -55,6 +58,8 @@ def compute_loss(
     config: Any, targets: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None, spec: InputSpec
 ) -> tuple[tf.Tensor, LabelRange | None]:
     """One output's loss, and the limit that it sets on the targets."""
+    if targets.dtype == tf.string:
+        raise TypeError("The targets are text, and a loss needs numbers. Encode them as class numbers first.")
     loss = _choose(config, targets, output)
     limit = None
     if isinstance(loss, _losses.SparseCategoricalCrossentropy):
@@ -63,7 +68,7 @@ def compute_loss(
             raise ValueError(
                 f"The targets have {spec.classes} classes, but the model has {output.shape[axis]} outputs."
             )
-        limit = LabelRange(output.shape[axis] - 1, whole=True)
+        limit = LabelRange(output.shape[axis] - 1, whole=True, ignored=loss.get_config().get("ignore_class"))
         targets = align(targets, output, without_axis=axis)
     elif isinstance(loss, _FunctionLoss) and not fits(targets, output):
         targets = _check_own_shape(targets, output, spec)
@@ -77,11 +82,45 @@ def compute_loss(
     return loss(targets, output, sample_weight=weights), limit
 
 
-def activation_of(output: tf.Tensor) -> str:
-    """The type of the operation that made a model's output, such as `'Softmax'`."""
-    while output.op.type in ("Identity", "Cast", "Reshape", "Squeeze"):
-        output = output.op.inputs[0]
-    return str(getattr(output, "activation", output.op.type))
+def activation_of(output: tf.Tensor) -> str | None:
+    """`'Softmax'` or `'Sigmoid'` if that made every value of a model's output, however it was moved since."""
+    kinds, sources = set(), [output]
+    while sources:
+        tensor = sources.pop()
+        kind = getattr(tensor, "activation", tensor.op.type)
+        if kind in _JOINS:
+            sources += [each for each in tensor.op.inputs if each.dtype == tensor.dtype]
+        elif kind in _MOVES:
+            sources.append(tensor.op.inputs[0])
+        else:
+            kinds.add(kind)
+    return kinds.pop() if kinds in ({"Softmax"}, {"Sigmoid"}) else None
+
+
+def mask_of(output: tf.Tensor) -> tf.Tensor | None:
+    """Which positions of an output are not padding, if its layers say."""
+    return getattr(output, "_keras_mask", None)
+
+
+def masked_mean(values: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    """The mean of values for the positions of an output, without those that are padding."""
+    mask = mask_of(output)
+    if mask is None or values.shape.rank < mask.shape.rank:
+        return tf.reduce_mean(values)
+    counts = _along_rows(mask, values) * tf.ones_like(values)
+    return tf.math.divide_no_nan(tf.reduce_sum(values * counts), tf.reduce_sum(counts))
+
+
+def _along_rows(factors: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """`factors` in a shape that multiplies the leading axes of `values`."""
+    factors = factors if factors.shape.rank <= values.shape.rank else tf.squeeze(factors, -1)
+    return tf.cast(factors, values.dtype)[(..., *(None,) * (values.shape.rank - factors.shape.rank))]
+
+
+def is_binary_loss(config: Any) -> bool:
+    """Whether a `loss` config takes each output unit for a yes or a no of its own."""
+    kind = _kind_of(config)[0] if config is not None and names_one_loss(config) else None
+    return bool(kind == "bce" or kind in _BINARY or isinstance(kind, _BINARY))
 
 
 def keep_activation(joined: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
@@ -119,14 +158,19 @@ def _check_own_shape(targets: tf.Tensor, output: tf.Tensor, spec: InputSpec) -> 
     raise _mismatch(targets, output, "If your loss expects that, state the shape at 'inputs/targets/shape'.")
 
 
-def _choose(config: Any, targets: tf.Tensor, output: tf.Tensor) -> Any:
+def _kind_of(config: Any) -> tuple[Any, dict[str, Any]]:
     kind, options = name_and_options(config, "loss")
     if inspect.isfunction(kind) and kind.__module__.startswith("keras.") and not options:
         kind = kind.__name__
     if isinstance(kind, str):
         kind = look_up("loss", kind, _KERAS_NAMES | _SHORT_NAMES)
+    return kind, options
+
+
+def _choose(config: Any, targets: tf.Tensor, output: tf.Tensor) -> Any:
+    kind, options = _kind_of(config)
     if isinstance(kind, str):
-        options = {"from_logits": activation_of(output) not in ("Softmax", "Sigmoid")} | options
+        options = {"from_logits": activation_of(output) is None} | options
         if kind == "bce" or output.shape.rank == 1 or output.shape[-1] == 1:
             kind = _losses.BinaryCrossentropy
         else:
@@ -157,8 +201,4 @@ class _FunctionLoss:
             raise TypeError(f"A loss function must return a tensor, but {self._function!r} returned {values!r}.")
         if weights is not None and not values.shape.rank:
             raise ValueError("With sample weights, a loss function must return a loss for each item, not their mean.")
-        if weights is not None:
-            weights = weights if weights.shape.rank <= values.shape.rank else tf.squeeze(weights, -1)
-            spare_axes = (None,) * (values.shape.rank - weights.shape.rank)
-            values *= tf.cast(weights, values.dtype)[(..., *spare_axes)]
-        return tf.reduce_mean(values)
+        return masked_mean(values if weights is None else values * _along_rows(weights, values), output)

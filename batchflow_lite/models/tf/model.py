@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,7 +33,7 @@ class TFModel(FusableModel):
 
     def __init__(self, config: Any = None, network: Any = None) -> None:
         self._set_up(Config(self.default_config()) + Config(config), network)
-        self.exposed = _can_be_held(network)
+        self.exposed = _can_be_held(network) or _has_layer(Config(config).flatten().values())
 
     def _set_up(self, config: Config, network: Any) -> None:
         self.config = WatchedConfig(config)
@@ -165,5 +165,9 @@ def _can_be_held(network: Any) -> bool:
     if inspect.isfunction(network):
         outer = inspect.getclosurevars(network)
         referred = [*outer.nonlocals.values(), *outer.globals.values(), *(network.__defaults__ or ())]
-        return any(isinstance(each, keras.Layer) for each in referred)
-    return isinstance(network, keras.Model)
+        return _has_layer(referred)
+    return _has_layer([network, *getattr(network, "args", ()), *getattr(network, "keywords", {}).values()])
+
+
+def _has_layer(values: Iterable[Any]) -> bool:
+    return any(isinstance(each, keras.Layer) for each in values)

@@ -8,17 +8,19 @@ from typing import Any
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.tf.losses import activation_of, align, fits
+from batchflow_lite.models.tf.losses import activation_of, align, fits, masked_mean
 
 ACCURACY = "accuracy"
 
 
 def _is_binary(output: tf.Tensor) -> bool:
-    return bool(output.shape.rank == 1 or output.shape[-1] == 1)
+    """Whether each unit is a yes or a no of its own. The step marks an output whose loss says so."""
+    is_single = output.shape.rank == 1 or output.shape[-1] == 1
+    return bool(is_single or getattr(output, "is_binary", False) or activation_of(output) == "Sigmoid")
 
 
 def _proba(output: tf.Tensor) -> tf.Tensor:
-    if activation_of(output) in ("Softmax", "Sigmoid"):
+    if activation_of(output) is not None:
         return output
     return tf.sigmoid(output) if _is_binary(output) else tf.nn.softmax(output)
 
@@ -27,7 +29,7 @@ def _labels(output: tf.Tensor) -> tf.Tensor:
     if not _is_binary(output):
         return tf.argmax(output, -1)
     positive = tf.cast(_proba(output) >= 0.5, tf.int64)
-    return positive if output.shape.rank == 1 else positive[..., 0]
+    return positive[..., 0] if output.shape.rank > 1 and output.shape[-1] == 1 else positive
 
 
 def accuracy(targets: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
@@ -35,7 +37,7 @@ def accuracy(targets: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
     predicted = _labels(output)
     if not _is_binary(output) and fits(targets, output):
         targets = tf.argmax(align(targets, output), -1)
-    return tf.reduce_mean(tf.cast(tf.cast(align(targets, predicted), tf.int64) == predicted, tf.float32))
+    return masked_mean(tf.cast(tf.cast(align(targets, predicted), tf.int64) == predicted, tf.float32), output)
 
 
 _BUILT_IN: dict[str, Any] = {

@@ -46,6 +46,7 @@ class Parts:
         self.chosen_inputs = config.get("initial_block/inputs")
         self._network: keras.Model | None = None
         self._optimizer: keras.optimizers.Optimizer | None = None
+        self._compiled_with: Any = None
         #: The weights that the optimizer has slots for.
         self.optimized: list[Any] = []
         #: The first feeds that the network was given.
@@ -87,6 +88,8 @@ class Parts:
     def optimizer(self) -> keras.optimizers.Optimizer:
         """The optimizer, with its slots made. Unfreezing a layer starts a new one, as `compile` does in Keras."""
         weights = self.network.trainable_weights
+        if self._compiled_with is not getattr(self.network, "optimizer", None):
+            self._optimizer, self.optimized = None, []
         is_current = self._optimizer is not None and set(map(id, self.optimized)).issuperset(map(id, weights))
         return self._optimizer if is_current else self.optimizer_for(weights)
 
@@ -100,6 +103,7 @@ class Parts:
                 if not optimizer.built:
                     optimizer.build(weights)
             self._optimizer, self.optimized = optimizer, weights
+            self._compiled_with = getattr(self.network, "optimizer", None)
         return self._optimizer
 
     @property
@@ -116,9 +120,9 @@ class Parts:
         """The type in which floats are fed."""
         return "float64" if any(weight.dtype == "float64" for weight in self.network.weights) else "float32"
 
-    def trainable_flags(self) -> tuple[bool, ...]:
-        """What is frozen. A compiled step is good only while this stays the same."""
-        return tuple([weight.trainable for weight in self._weights])
+    def revision(self) -> tuple[Any, ...]:
+        """What is frozen, and the network's latest `compile`. A compiled step is good while this stays the same."""
+        return getattr(self._network, "optimizer", None), *[weight.trainable for weight in self._weights]
 
     def wire(self, slots: Sequence[Slot]) -> Wiring:
         """Match feeds to the network, and build it from their shapes if it has no weights yet."""

@@ -12,7 +12,7 @@ import tensorflow as tf
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.protocol import Mode
 from batchflow_lite.models.tf.feeds import RangeCheck, Wiring, fill, numbers_in
-from batchflow_lite.models.tf.losses import compute_loss, keep_activation, names_one_loss
+from batchflow_lite.models.tf.losses import compute_loss, is_binary_loss, keep_activation, mask_of, names_one_loss
 from batchflow_lite.models.tf.outputs import ACCURACY, accuracy
 from batchflow_lite.models.tf.settings import InputSpec
 
@@ -45,7 +45,7 @@ class Step:
             self._update = tf.function(update, autograph=False)
         #: Filled in as the step is traced.
         self.checks: set[RangeCheck] = {
-            RangeCheck(number, spec.classes - 1, True, "label")
+            RangeCheck(number, spec.classes - 1, True)
             for number, spec in enumerate(wiring.specs)
             if spec.classes is not None and wiring.slots[number].row_shape[-1:] != (spec.classes,)
         }
@@ -95,6 +95,8 @@ class Step:
             return [total + value for total, value in zip(totals, values, strict=True)], placed
 
         totals, first = share(0, piece)
+        if any(mask_of(each) is not None for each in tf.nest.flatten(first)):
+            raise ValueError("'microbatch' cannot weigh the pieces of a masked output. Use a smaller batch instead.")
         count = whole + (rest > 0)
         outputs = tf.nest.map_structure(lambda each: tf.TensorArray(each.dtype, count).write(0, each), first)
         _, totals, outputs = tf.while_loop(
@@ -116,8 +118,7 @@ class Step:
 
     def _forward(self, tensors: Sequence[tf.Tensor]) -> Any:
         output = self._network(fill(self._wiring.inputs, tensors.__getitem__), training=self.trains)
-        widen = lambda each: tf.cast(each, tf.float32) if each.dtype in (tf.float16, tf.bfloat16) else each  # noqa: E731
-        return keras.tree.map_structure(widen, output)
+        return keras.tree.map_structure(_widen, output)
 
     def _loss(self, tensors: Sequence[tf.Tensor], output: Any) -> tf.Tensor:
         outputs, config, terms = self._by_name(output), self._parts.loss, []
@@ -137,7 +138,7 @@ class Step:
                 term, limit = compute_loss(losses[name], tensors[slot], outputs[name], weight, spec)
                 terms.append(term * factors[name] if name in factors else term)
                 if limit is not None and spec.transform is None:
-                    self.checks.add(RangeCheck(slot, *limit, "label"))
+                    self.checks = {each for each in self.checks if each.slot != slot} | {RangeCheck(slot, *limit)}
         terms += [tf.reduce_sum(each) for each in self._network.losses]
         if not terms:
             raise ValueError("The model has no loss. Give one in its config, as in config={'loss': 'mse'}.")
@@ -145,6 +146,8 @@ class Step:
 
     def _fetch(self, name: str, tensors: Sequence[tf.Tensor], output: Any) -> Any:
         operations, outputs = self._parts.operations, self._by_name(output)
+        for each in outputs.values():
+            each.is_binary = is_binary_loss(self._parts.loss)
         if name == "weights":
             return [tf.identity(weight.value) for weight in self._network.weights]
         if name == "learning_rate":
@@ -177,10 +180,19 @@ class Step:
 
     def _by_name(self, output: Any) -> dict[Any, tf.Tensor]:
         if isinstance(output, Mapping):
-            return dict(output)
+            return dict(sorted(output.items()))  # the order in which Keras takes a list of losses
         tensors = keras.tree.flatten(output)
         names = getattr(self._network, "output_names", None) or [f"output_{number}" for number in range(len(tensors))]
         return dict(zip(names, tensors, strict=True))
+
+
+def _widen(output: tf.Tensor) -> tf.Tensor:
+    """A mixed-precision output as float32."""
+    if output.dtype not in (tf.float16, tf.bfloat16):
+        return output
+    wide = tf.cast(output, tf.float32)
+    wide._keras_mask = mask_of(output)
+    return wide
 
 
 def _update(optimizer: Any, weights: Sequence[Any], gradients: Sequence[Any]) -> None:

@@ -33,7 +33,7 @@ class TFWindow:
         only_outputs = mode == "predict" and all(callable(parts.operations.get(name)) for name in fetches)
         self._skipped = unneeded_for_prediction(parts.specs) if only_outputs else set()
         self._layout: Layout = []
-        self._flags: tuple[bool, ...] = ()
+        self._revision: tuple[Any, ...] = ()
         self._buffers: list[np.ndarray] = []
         self._sizes: list[int] = []
         self._rows = 0
@@ -46,7 +46,7 @@ class TFWindow:
         if self._sizes:
             if not fits or len(self._sizes) + len(sizes) > self.capacity:
                 return False
-        elif not fits or self._flags != self._compiler.parts.trainable_flags():
+        elif not fits or self._revision != self._compiler.parts.revision():
             self._choose_program(layout, sizes[0])
         start, end = self._rows, self._rows + rows
         for buffer, array in zip(self._buffers, arrays, strict=False):
@@ -72,7 +72,7 @@ class TFWindow:
         sizes = self._batch_sizes if size in self._batch_sizes else (size,)
         self._program, slots = self._compiler.program(self._mode, self._fetches, layout, sizes)
         self._buffers = self._program.allocate(slots, size)
-        self._layout, self._flags = layout, self._compiler.parts.trainable_flags()
+        self._layout, self._revision = layout, self._compiler.parts.revision()
         self.capacity = self._program.capacity
 
     def _check(self, sizes: list[int]) -> tuple[int, Exception | None]:

@@ -58,3 +58,44 @@ def test_weights_cannot_apply_to_a_functions_mean():
     model = TFModel({"loss": lambda *pair: tf.reduce_mean(squared(*pair))}, dense())
     with pytest.raises(ValueError, match="a loss for each item"):
         model.train(X, Y, sample_weight=LABEL)
+
+
+TOKENS = np.random.default_rng(0).integers(3, size=(12, 4))
+
+
+@pytest.mark.parametrize(("units", "activation", "loss"), [(3, "softmax", "ce"), (1, "sigmoid", "bce")])
+def test_an_activation_is_seen_through_time_distributed(units, activation, loss):
+    network = keras.Sequential([layers.Embedding(3, 2), layers.TimeDistributed(layers.Dense(units, activation))])
+    targets = TOKENS % max(units, 2)
+    proba, found = TFModel({"loss": loss}, network).predict(TOKENS, targets, fetches=["proba", "loss"])
+    np.testing.assert_allclose(proba, network(TOKENS), rtol=1e-5)
+    assert found == pytest.approx(log_loss(targets.ravel(), proba.reshape(48, units)), 1e-5)
+
+
+def test_under_a_binary_loss_each_unit_is_a_label():
+    model, targets = TFModel({"loss": "bce"}, dense(3)), X > 0
+    logits, proba, labels, accuracy = model.predict(X, targets, fetches=["predictions", "proba", "labels", "accuracy"])
+    np.testing.assert_allclose(proba, 1 / (1 + np.exp(-logits)), rtol=1e-5)
+    assert np.array_equal(labels, logits >= 0)
+    assert accuracy == pytest.approx(np.mean(labels == targets))
+
+
+@pytest.mark.parametrize("loss", ["ce", lambda *pair: keras.losses.sparse_categorical_crossentropy(*pair)])
+def test_padding_counts_in_neither_loss_nor_accuracy(loss):
+    network = keras.Sequential([layers.Embedding(3, 2, mask_zero=True), layers.Dense(3, "softmax")])
+    proba, found, accuracy = TFModel({"loss": loss}, network).predict(
+        TOKENS, TOKENS, fetches=["proba", "loss", "accuracy"]
+    )
+    real = TOKENS > 0
+    assert found == pytest.approx(log_loss(TOKENS[real], proba[real], labels=[0, 1, 2]), 1e-5)
+    assert accuracy == pytest.approx(np.mean(proba[real].argmax(-1) == TOKENS[real]))
+    with pytest.raises(ValueError, match="masked output"):
+        TFModel({"loss": loss, "microbatch": 4}, network).train(TOKENS, TOKENS)
+
+
+def test_an_ignored_class_is_no_bad_label_and_text_is():
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
+    model = TFModel({"loss": loss}, dense(3))
+    assert model.predict(X, LABEL - 1, fetches="loss") == pytest.approx(float(loss(LABEL - 1, model.predict(X))))
+    with pytest.raises(TypeError, match="targets are text"):
+        model.train(X, LABEL.astype(str))

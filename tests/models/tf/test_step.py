@@ -152,3 +152,33 @@ def test_text_is_fed_to_a_model_that_takes_it():
     dataset = Dataset.from_arrays(x=["a", "b", "a"], y=[1, -1, 1])
     pipeline = training(dataset, network, {"optimizer": ("SGD", {"lr": 0.3})}).run(2, n_epochs=30)
     assert pipeline.m("net").predict(np.array(["b", "a"]))[:, 0] == pytest.approx([-1, 1], abs=0.01)
+
+
+@pytest.mark.parametrize("declared", [["b", "a"], ["b"]])
+def test_named_inputs_go_by_name_whatever_the_config_lists(declared):
+    a, b = keras.Input((1,), name="a"), keras.Input((1,), name="b")
+    model = TFModel(
+        {"inputs": {name: {"transform": keras.ops.square} if name == "b" else {} for name in declared}},
+        keras.Model([a, b], a - b),
+    )
+    ten, two = np.array([[10.0]]), np.array([[2.0]])
+    assert model.predict(b=two, a=ten).item() == model.predict([ten, two]).item() == 6
+
+
+def test_a_list_of_losses_meets_a_dict_of_outputs_as_in_keras():
+    inputs = keras.Input((3,))
+    network = keras.Model(inputs, {"z": layers.Dense(1)(inputs), "a": layers.Dense(1)(inputs)})
+    network.compile("sgd", ["mse", "mae"])
+    targets = {"z": Y[:, None] * 9, "a": Y[:, None]}
+    expected = network.evaluate(X, targets, batch_size=45, verbose=0, return_dict=True)["loss"]
+    assert TFModel(network=network).predict(X, targets, fetches="loss") == pytest.approx(expected, 1e-5)
+
+
+def test_compiling_again_takes_effect():
+    network = linear()
+    network.compile(keras.optimizers.SGD(0.01), "mse")
+    pipeline = training(DATA, network, {"loss": None}, "static").run(45)
+    network.compile(keras.optimizers.SGD(0.0), "mae")
+    weights = network.get_weights()
+    assert pipeline.run(45).v("loss")[-1] == pytest.approx(np.abs(network(X)[:, 0] - Y).mean(), 1e-5)
+    assert_close(network.get_weights(), weights, 0)
