@@ -5,7 +5,14 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.errors import DivergenceError, FileFormatError, SkipBatchException, StopPipeline, UntrustedFileError
+from batchflow_lite.errors import (
+    DivergenceError,
+    FileFormatError,
+    SkipBatchException,
+    StopPipeline,
+    TableError,
+    UntrustedFileError,
+)
 from batchflow_lite.expressions import B, C, D, Expression, F, I, M, R, V, W
 from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.saving import load, save
@@ -28,6 +35,7 @@ __all__ = [
     "R",
     "SkipBatchException",
     "StopPipeline",
+    "TableError",
     "UntrustedFileError",
     "V",
     "W",

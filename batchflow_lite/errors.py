@@ -26,6 +26,10 @@ class FileFormatError(ValueError):
     """A file is truncated, damaged, of another kind, or newer than this library."""
 
 
+class TableError(ValueError):
+    """A table cannot be read, or could be read wrongly. The message says where, and which option mends it."""
+
+
 class UntrustedFileError(ValueError):
     """A file holds Python code, and the user has not said that they trust it."""
 
@@ -45,10 +49,12 @@ class ItemError(ValueError):
         self.problem = problem
         self.row = row
         self.item: Any = None
+        #: Its file and row, if it came from a table.
+        self.origin: str | None = None
 
     def __str__(self) -> str:
         place = f"Row {self.row} of the batch" if self.item is None else f"The item with id {self.item!r}"
-        return f"{place} {self.problem}"
+        return f"{place} {self.problem}" if self.origin is None else f"{self.origin} (id {self.item!r}) {self.problem}"
 
 
 def nearest(name: object, known: Iterable[object], count: int = 1, cutoff: float = 0.6) -> list[str]:

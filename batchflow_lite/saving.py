@@ -17,6 +17,7 @@ from batchflow_lite.pipeline.model_store import ImportModel, InitModel, ModelDec
 from batchflow_lite.pipeline.plan import Declaration, Plan, Step
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import Action, Group
+from batchflow_lite.pipeline.table_steps import Dump
 from batchflow_lite.pipeline.variables import InitVariable
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
 from batchflow_lite.storage import archive
@@ -25,7 +26,7 @@ from batchflow_lite.storage import archive
 def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
     """Write a pipeline's steps, config, variables and models, imported ones too, to one file.
 
-    Its dataset is left out, and so are the steps that only bring in data or write files: `load` from arrays,
+    Its dataset is left out, and so are the steps that only bring in data or write files: `load`, `dump`,
     `validate_model` and `save_model`. If saving fails, an earlier file at `path` is unchanged.
     """
     if not isinstance(pipeline, Pipeline):
@@ -88,7 +89,7 @@ def _without_data(steps: tuple[Step, ...], state: State) -> tuple[Step, ...]:
     for step in steps:
         source = _source_of(step, state)
         is_given = not has_expression(source) or any(key in state.config for key in _config_keys(source, state))
-        if not isinstance(step, SaveModel) and (source is None or not is_given):
+        if not isinstance(step, SaveModel | Dump) and (source is None or not is_given):
             kept.append(replace(step, steps=_without_data(step.steps, state)) if isinstance(step, Group) else step)
     return tuple(kept)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
@@ -12,8 +13,10 @@ import numpy as np
 from batchflow_lite.data.actions import action
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column, read_source
+from batchflow_lite.data.table_sources import table_source
 from batchflow_lite.errors import check_names, unknown
 from batchflow_lite.rng import fresh_seed, stream
+from batchflow_lite.tables.options import FORMATS, is_table_path
 
 Value = TypeVar("Value")
 AnyBatch = TypeVar("AnyBatch", bound="Batch")
@@ -35,15 +38,17 @@ class RunContext:
     deferred_error: Exception | None = None
     _sources: dict[Any, tuple[Any, dict[str, Column]]] = field(default_factory=dict)
 
-    def read(self, source: Any, dst: Any, declared: tuple[str, ...], index: DatasetIndex) -> dict[str, Column]:
-        """`read_source`, remembered so that an action that loads does not read its source for each batch."""
+    def read(self, source: Any, how: Any, read: Callable[[], dict[str, Column]]) -> dict[str, Column]:
+        """`read()`, remembered so that an action that loads does not read its source for each batch."""
         parts = dict(source) if isinstance(source, Mapping) else dict(enumerate(_as_tuple(source)))
-        identity = tuple((name, part if isinstance(part, str) else id(part)) for name, part in parts.items())
-        key = identity, repr(dst), declared, index.root
+        identity = tuple(
+            (name, part if isinstance(part, str | os.PathLike) else id(part)) for name, part in parts.items()
+        )
+        key = identity, how
         if key not in self._sources:
             if len(self._sources) == _MOST_SOURCES_KEPT:
                 del self._sources[next(iter(self._sources))]
-            self._sources[key] = parts, read_source(source, dst, declared, index)  # `parts` keeps the ids in use
+            self._sources[key] = parts, read()  # `parts` keeps the ids in use
         return self._sources[key][1]
 
 
@@ -212,12 +217,15 @@ class Batch:
         return self
 
     @action(pure=True)
-    def load(self, src: Any = None, fmt: str | None = None, dst: Any = None, components: Any = None) -> Self:
-        """Take this batch's rows from arrays, a tuple or dict of them, a DataFrame or a `.npy` file.
+    def load(
+        self, src: Any = None, fmt: str | None = None, dst: Any = None, components: Any = None, **options: Any
+    ) -> Self:
+        """Take this batch's rows from arrays, a tuple or dict of them, a DataFrame, a `.npy` file or a table's file.
 
         `dst`, or `components`, names the components to fill. By default they are those of the batch class.
+        A table takes the options of `Dataset.from_table`, and `index_col` to match its rows to ids.
         """
-        return attach(self, load_columns(self._run, type(self), self._whole, src, fmt, dst, components))
+        return attach(self, load_columns(self._run, type(self), self._whole, src, fmt, dst, components, **options))
 
     @action(pure=True)
     def do_nothing(self, *args: Any, **kwargs: Any) -> Self:
@@ -258,14 +266,26 @@ def load_columns(
     fmt: str | None = None,
     dst: Any = None,
     components: Any = None,
+    **options: Any,
 ) -> dict[str, Column]:
     """The columns that `Batch.load` takes rows from."""
     if src is None:
         raise TypeError("Give `load` a source: load(src=...).")
     if dst is not None and components is not None:
         raise TypeError("`dst` and `components` mean the same: give one.")
-    check_names("format", [] if fmt is None else [fmt], ["npy"])
-    return run.read(src, components if dst is None else dst, batch_class.components, index)
+    check_names("format", [] if fmt is None else [fmt], ["npy", *FORMATS])
+    dst, declared = components if dst is None else dst, batch_class.components
+    is_table = fmt in FORMATS or (fmt is None and is_table_path(src))
+    check_names("argument of load", () if is_table else options, ["src", "fmt", "dst", "components"])
+
+    def read() -> dict[str, Column]:
+        if not is_table:
+            return read_source(src, dst, declared, index)
+        names = _as_names(dst) or declared
+        columns = table_source(src, names, index, options | {"fmt": fmt})
+        return read_source(columns, names or list(columns), (), index)
+
+    return run.read(src, (repr((dst, fmt, options)), declared, index.root), read)
 
 
 def attach(batch: AnyBatch, columns: Mapping[str, Column]) -> AnyBatch:
@@ -284,9 +304,13 @@ def set_component(batch: Batch, name: str, value: Any) -> None:
 
 def declare(batch: Batch, names: tuple[str, ...]) -> None:
     """List these names among the components."""
-    if reserved := [name for name in names if name in Batch.__annotations__]:
-        raise ValueError(f"A component cannot be called {reserved[0]!r}: batches use that name themselves.")
+    refuse_reserved(names)
     batch.components = tuple(dict.fromkeys((*batch.components, *names)))
+
+
+def refuse_reserved(names: Iterable[str]) -> None:
+    if reserved := Batch.__annotations__.keys() & names:
+        raise ValueError(f"A component cannot be called {reserved.pop()!r}: batches use that name themselves.")
 
 
 def take_shadowed(batch: Batch) -> None:

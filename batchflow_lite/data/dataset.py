@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.batch import Batch, refuse_reserved
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column, as_array, read_source
 from batchflow_lite.data.splits import Splittable
+from batchflow_lite.data.table_sources import open_table
 from batchflow_lite.errors import check_names, nearest
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline import Pipeline
+    from batchflow_lite.tables.reading import Table
 
 
 class Dataset(Splittable):
@@ -40,6 +42,8 @@ class Dataset(Splittable):
         self.columns: dict[str, Column] = {}
         if preloaded is not None:
             self.columns = read_source(preloaded, None, batch_class.components, self.index)
+        #: Where the rows came from, for a dataset that was read from a table.
+        self.table: Table | None = None
         self._own_pipeline: Pipeline | None = None
         self._forget_parts()
         self.__dict__.update(attributes)
@@ -49,6 +53,29 @@ class Dataset(Splittable):
         """A dataset with a component for each named array. Its ids are the row numbers."""
         if not arrays:
             raise TypeError("Name at least one array: Dataset.from_arrays(features=x, labels=y).")
+        return cls._of_columns(arrays, batch_class)
+
+    @classmethod
+    def from_table(cls, source: Any, /, *, batch_class: type[Batch] = Batch, **options: Any) -> Self:
+        """A dataset with a component for each column of a table. Its ids are the rows' numbers, from 0.
+
+        What could be read in two ways is refused, with the option that settles it.
+
+        Args:
+            source: A CSV, TSV, Parquet, JSON Lines or xlsx file, a glob or a list of them, or a pandas, Polars
+                or Arrow table.
+            batch_class: The class of its batches.
+            options: `columns`, `types`, `missing`, `dropna`, `decimal`, `thousands`, `strip`, `date_format`,
+                `delimiter`, `encoding`, `sheet`, `header`, `skip`, `skip_rows`, `skip_footer`, `fmt` and `cache`.
+        """
+        table = open_table(source, options)
+        dataset = cls._of_columns(table.columns, batch_class)
+        dataset.table = table
+        return dataset
+
+    @classmethod
+    def _of_columns(cls, arrays: dict[str, Any], batch_class: type[Batch]) -> Self:
+        refuse_reserved(arrays)
         name, first = next(iter(arrays.items()))
         arrays[name] = first if hasattr(first, "iloc") else as_array(name, first)
         dataset = cls(len(arrays[name]), batch_class)

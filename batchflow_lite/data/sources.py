@@ -77,7 +77,9 @@ class Column:
     def _choose_take(self) -> Callable[[np.ndarray], np.ndarray]:
         values, rows = self.values, self.rows
         take: Callable[[np.ndarray], np.ndarray]
-        if values.dtype == object and not all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, values.flat))):
+        if hasattr(values, "take_rows"):
+            take = values.take_rows
+        elif values.dtype == object and not all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, values.flat))):
             take = lambda at: copy.deepcopy(values[at])  # noqa: E731  # an action may edit an item in place
         elif values.flags.c_contiguous and values.flags.aligned:
             take = lambda at: values.take(at, 0)  # noqa: E731
@@ -161,8 +163,8 @@ def as_array(name: str, values: Any) -> np.ndarray:
         if Path(values).suffix != ".npy":
             raise ValueError(f"Expected an array or the path of a .npy file for {name!r}, found {values!r}.")
         values = np.load(values, mmap_mode="r")
-    if isinstance(values, np.ma.MaskedArray):
-        return values
+    if isinstance(values, np.ma.MaskedArray) or hasattr(values, "take_rows"):
+        return values  # type: ignore[no-any-return]
     try:
         array = np.asarray(values)
     except ValueError:  # items of different shapes

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
+
 from batchflow_lite.data.batch import RunContext
-from batchflow_lite.errors import UnknownNameError
 from batchflow_lite.pipeline.fusion import Segment
 from batchflow_lite.pipeline.lone import batch_class_for
 from batchflow_lite.pipeline.model_steps import ModelStep
@@ -24,7 +25,7 @@ def explain(state: State) -> Text:
     plan, notes, remarks = state.plan, {}, []
     try:
         notes = _notes(_rehearse(state))
-    except (UnknownNameError, ValueError) as error:
+    except (ValueError, RuntimeError) as error:
         remarks.append(f"It cannot run yet: {error}")
     lines = ["Template with no dataset" if state.dataset is None else f"Pipeline on {state.dataset!r}"]
     lines += [f"    {each!r}" for each in plan.declarations]
@@ -41,7 +42,9 @@ def _rehearse(state: State) -> Program:
     stand_in = State(state.pipeline, state.plan, state.dataset, state.config)
     stand_in.models.held.update(state.models.held)
     index = None if state.dataset is None else state.dataset.index
-    setting = Setting(stand_in, batch_class_for(state), RunContext(0), index, has_own_data=index is None, at_end=[])
+    setting = Setting(
+        stand_in, batch_class_for(state), RunContext(0), index, has_own_data=index is None, at_end=[], files=ExitStack()
+    )
     return Program(state.plan.steps, setting, fuse=True)
 
 

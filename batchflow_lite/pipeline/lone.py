@@ -3,46 +3,80 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from batchflow_lite.data.actions import family, is_action
-from batchflow_lite.data.batch import Batch
-from batchflow_lite.data.dataset import Dataset
-from batchflow_lite.pipeline.plan import Setting
+from batchflow_lite.data.batch import Batch, declare
+from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.sources import as_array, read_source
+from batchflow_lite.pipeline.plan import Bound, Setting
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import Action, bind_all, find_function, run_all
 
+_SCALARS = (str, int, float, bool, type(None), np.generic)
+
 
 def execute(state: State, batch: Batch, has_own_data: bool = False) -> Batch:
-    """Run the steps on this batch. Each call binds them anew, so threads can share a pipeline that only predicts."""
+    """Run the steps on this batch. Each thread takes bound steps of its own, so many can predict at once."""
     if not state.has_started:
         state.begin()
     host = batch._run
-    is_nested = batch._run.pipeline is not None  # an action runs us on its batch, whose random stream goes on
+    is_nested = host.pipeline is not None  # an action runs us on its batch, whose random stream goes on
     if is_nested:
-        batch._run = copy.copy(batch._run)
+        batch._run = copy.copy(host)
         batch._run.pipeline = state.pipeline
     else:
         state.enrol_lone(batch)
+    idle = state.idle_steps.setdefault((type(batch), has_own_data), [])
+    setting, steps = _take(idle) or _bind(Setting(state, type(batch), batch._run, has_own_data=has_own_data))
     try:
-        setting = Setting(state, type(batch), batch._run, has_own_data=has_own_data)
-        return run_all(bind_all(state.plan.steps, setting), batch)
+        return run_all(steps, batch)
     finally:
+        idle.append((setting, steps))
         if is_nested:
             batch._run = host
 
 
+def _take(idle: list[tuple[Setting, list[Bound]]]) -> tuple[Setting, list[Bound]] | None:
+    try:
+        setting, steps = idle.pop()
+    except IndexError:
+        return None
+    return None if setting.has_stale_models else (setting, steps)
+
+
+def _bind(setting: Setting) -> tuple[Setting, list[Bound]]:
+    return setting, [each for each in bind_all(setting.state.plan.steps, setting) if not each.is_idle]
+
+
 def batch_from(data: Mapping[str, Any], batch_class: type[Batch]) -> Batch:
-    """A batch with these components. A scalar is one item."""
+    """A batch with copies of these components. A scalar is one item."""
     if not data:
         raise TypeError("Call a pipeline with its data by name, as in pipeline(features=array).")
-    arrays = {name: [value] if _is_scalar(value) else value for name, value in data.items()}
-    dataset = Dataset.from_arrays(batch_class=batch_class, **arrays)
-    batch = batch_class(dataset.index, dataset=dataset)
-    for name in data:
-        getattr(batch, name)  # copied now, since the caller may reuse the arrays
+    if all(isinstance(value, _SCALARS) for value in data.values()):  # one raw row, as a server gets
+        batch = batch_class(_one_row())
+        components = {
+            name: np.array([value], object if isinstance(value, str) else None) for name, value in data.items()
+        }
+    else:
+        arrays = {name: [value] if _is_scalar(value) else value for name, value in data.items()}
+        index = DatasetIndex(len(as_array(*next(iter(arrays.items())))))
+        batch = batch_class(index)
+        components = {
+            name: column.take(index.positions) for name, column in read_source(arrays, list(arrays), (), index).items()
+        }
+    declare(batch, tuple(components))
+    batch.__dict__.update(components)
     return batch
+
+
+@functools.cache
+def _one_row() -> DatasetIndex:
+    return DatasetIndex(1)
 
 
 def _is_scalar(value: Any) -> bool:

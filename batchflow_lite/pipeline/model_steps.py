@@ -13,6 +13,7 @@ from batchflow_lite.expressions import B, Binder, Effects, Expression, F, Reader
 from batchflow_lite.expressions.names import is_rowwise
 from batchflow_lite.expressions.tree import describe_arguments
 from batchflow_lite.models.protocol import FusableModel, Mode, Window, fetch_names, group, name_feeds, result_of
+from batchflow_lite.pipeline.missing import refusing_missing
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
 
 #: Stands for the weights of all Keras models that users hold, any two of which may share a layer.
@@ -72,6 +73,8 @@ class ModelStep(Step):
             named = {**named.pop("feed_dict"), **named}
         named = {key: group(value, Expression) for key, value in name_feeds(self.args, named).items()}
         read_feeds = _feed_reader(feeder, named)
+        if setting.lineage or getattr(setting.run.dataset, "table", None) is not None:
+            read_feeds = refusing_missing(read_feeds, feeder.effects, setting.lineage)
         window = model.open_window(self.mode, fetch_names(fetches), setting.run.batch_sizes)
         readings = setting.state.readings
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Self, Unpack
 
 from batchflow_lite.config import Config
-from batchflow_lite.data.actions import actions_of
+from batchflow_lite.data.actions import actions_of, is_action
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
@@ -18,7 +18,7 @@ from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.expressions import Expression
 from batchflow_lite.expressions.modes import read_mode
-from batchflow_lite.pipeline import lone
+from batchflow_lite.pipeline import fitting, lone
 from batchflow_lite.pipeline.chain import Chain
 from batchflow_lite.pipeline.checkpoint import checkpointing
 from batchflow_lite.pipeline.collect import Collect
@@ -39,12 +39,14 @@ from batchflow_lite.pipeline.steps import (
     is_any_action,
     unknown_action,
 )
+from batchflow_lite.pipeline.table_chain import TableChain
 from batchflow_lite.pipeline.variables import InitVariable
 
 _COLLECT_BATCH_SIZE = 256
+_FIT_BATCH_SIZE = 2048
 
 
-class Pipeline(Chain):
+class Pipeline(TableChain):
     """Steps to run on each batch of a dataset. Without a dataset it is a template, to be bound with `>>` or `<<`.
 
     Chaining and the operators return a new pipeline with fresh variables and dynamic models, and never change
@@ -138,6 +140,20 @@ class Pipeline(Chain):
 
     __rshift__ = __rrshift__ = __rlshift__ = __lshift__
 
+    def fit(self, dataset: Dataset | None = None, batch_size: int = _FIT_BATCH_SIZE) -> Self:
+        """A new pipeline whose `encode`, `standardize`, `impute` and `transform` have learnt from this dataset alone."""
+        dataset = self._dataset if dataset is None else dataset
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"Expected a Dataset to fit on, such as dataset.train, found {type(dataset).__name__}.")
+        return self._with_plan(fitting.fit(self, self._plan, self._config, dataset, batch_size))
+
+    def inverse(self) -> Self:
+        """A template that maps each fitted step's `dst` back to its source, in the original units or labels."""
+        return type(self)()._with_plan(fitting.invert(self._plan))
+
+    def _has_action(self, name: str) -> bool:
+        return is_any_action(name) if self._dataset is None else is_action(self._dataset.batch_class, name)
+
     def _extend(self, addition: Plan) -> Self:
         return self._with_plan(self._plan + addition)
 
@@ -179,7 +195,7 @@ class Pipeline(Chain):
 
     def next_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Batch:
         """Run the next batch and return it. It is endless unless given a length; then it raises `StopIteration`."""
-        if self._open is None or self._open[0] != (args, options) or self._open[1].has_stale_models:
+        if self._open is None or self._open[0] != (args, options) or self._open[1].program.setting.has_stale_models:
             settings, continues = self._read(args, options), self._open is not None
             run = self._start(self._plan.steps, settings, default_epochs=None, yields=True, continues=continues)
             self._open = (args, options), run

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,9 @@ class Written(ABC):
             note += f", on batch {iteration_of(batch)} with ids {shown}"
             if isinstance(error, ItemError) and error.item is None and error.row < len(ids):
                 error.item = ids.item(error.row)
+                table = getattr(batch._run.dataset, "table", None)
+                if table is not None and batch._whole.root is batch._run.dataset.index.root:
+                    error.origin = table.locate(batch._positions[error.row])
         error.add_note(note)
 
 
@@ -89,11 +93,20 @@ class Setting:
     has_own_data: bool = False
     #: Steps that wait for the end of the run, or `None` if it may have no end.
     at_end: list[Step] | None = None
+    #: Holds the files that steps write, until the run ends. `None` if it cannot write them whole.
+    files: ExitStack | None = None
+    #: For each component that a step for columns has made so far, the columns that it came from.
+    lineage: dict[str, set[str]] = field(default_factory=dict)
     #: Every column that the batches take rows from.
     columns: list[Column] = field(default_factory=list)
     #: The models that the steps use, by name, and those of them that they train.
     models: dict[str, Any] = field(default_factory=dict)
     trained: list[Any] = field(default_factory=list)
+
+    @property
+    def has_stale_models(self) -> bool:
+        """Whether a model was reset or loaded since the steps were bound."""
+        return any(self.state.model(name) is not model for name, model in self.models.items())
 
     def binder(self) -> Binder:
         return Binder(self.state, self.batch_class)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from batchflow_lite.data.batch import Batch, RunContext
@@ -72,6 +73,8 @@ class Run:
 
         context = RunContext(cursor.seed, state.pipeline, dataset, cursor.first_batch, walk.total, walk.batch_sizes)
         setting = Setting(state, state.batch_class, context, dataset.index, at_end=None if yields else [])
+        self._files = ExitStack()
+        setting.files = self._files if checkpoints is None and (walk.total is not None or not yields) else None
         setting.columns += dataset.columns.values()
         self.program = Program(steps, setting, fuse=not yields and options.get("fuse", True))
         for name in state.models.declarations:
@@ -85,11 +88,6 @@ class Run:
         self._bar = Bar(walk.total, walk.done, state.readings) if options.get("bar") else None
         self._is_over = False
 
-    @property
-    def has_stale_models(self) -> bool:
-        """Whether a model was reset or loaded since the steps were bound."""
-        return any(self.state.model(name) is not model for name, model in self.program.setting.models.items())
-
     def advance(self) -> Batch | None:
         """Run up to the next batch that is not skipped, and return it, or `None` at the end."""
         if self._is_over:
@@ -102,8 +100,9 @@ class Run:
             if batch is None:
                 self._finish()
         except BaseException:
-            self.abandon()
-            raise
+            with self._files:  # which discards what was written
+                self.abandon(keep_files=False)
+                raise
         return batch
 
     def complete(self) -> None:
@@ -111,7 +110,7 @@ class Run:
         while self.advance() is not None:
             pass
 
-    def abandon(self) -> None:
+    def abandon(self, keep_files: bool = True) -> None:
         """Leave the state whole when the run does not reach its end."""
         queue = self.program.queue
         try:
@@ -120,6 +119,8 @@ class Run:
             if queue.failed_batch is not None:
                 self.walk.seek(queue.failed_batch + 1 - self.walk.cursor.first_batch)
             self._close_bar(is_complete=False)
+        if keep_files:
+            self._files.close()
 
     def _take(self) -> Batch | None:
         walk, program = self.walk, self.program
@@ -174,6 +175,7 @@ class Run:
         for validator in self._validators:
             validator.finish()
         self._close_bar(is_complete=True)
+        self._files.close()
         self.state.run_once((*(self.program.setting.at_end or ()), *self.state.plan.after))
 
     def _close_bar(self, is_complete: bool) -> None:

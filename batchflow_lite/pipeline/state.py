@@ -42,6 +42,8 @@ class State:
         self.stored_at: dict[str, list[int]] = {}
         #: The keys of the config that steps store in.
         self.config_written: set[Any] = set()
+        #: Steps bound for batches that are part of no run, and not in use.
+        self.idle_steps: dict[Any, list[Any]] = {}
         self._lone_batches = itertools.count()
         self.extend(plan)
 

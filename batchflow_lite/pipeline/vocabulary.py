@@ -20,9 +20,12 @@ from batchflow_lite.pipeline import steps
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel, InitModel
 from batchflow_lite.pipeline.state import State
+from batchflow_lite.pipeline.table_steps import FittedStep, Stack
 from batchflow_lite.pipeline.validation import Progress
 from batchflow_lite.pipeline.variables import InitVariable
 from batchflow_lite.storage.codec import Kind, Vocabulary
+from batchflow_lite.tables.categories import Encoding
+from batchflow_lite.tables.transforms import Filling, Scaling, Transformation
 
 _METRICS = (ClassificationMetrics, RegressionMetrics)
 _TYPES = (list, dict, set, bool, int, float, np.float16, np.float32, np.float64, np.uint8, np.int32, np.int64, np.bool_)
@@ -108,6 +111,12 @@ VOCABULARY = Vocabulary(
         "update step": _record(steps.Update),
         "group step": _record(steps.Group),
         "model step": _record(ModelStep, lambda each: each.mode in ("train", "predict")),
+        "fitted step": _record(FittedStep),
+        "stack step": _record(Stack),
+        "encoding": _record(Encoding),
+        "scaling": _record(Scaling),
+        "filling": _record(Filling),
+        "transformation": _record(Transformation),
         "variable": _record(InitVariable),
         "new model": _record(InitModel, lambda each: _is_literal(each.model)),
         "model": _record(ImportModel, lambda each: _is_literal(each.source)),

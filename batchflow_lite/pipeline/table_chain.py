@@ -1,0 +1,104 @@
+"""The methods that add steps for columns."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar, cast
+
+from batchflow_lite.errors import check_names
+from batchflow_lite.expressions import Expression
+from batchflow_lite.pipeline.chain import Chain
+from batchflow_lite.pipeline.steps import Action
+from batchflow_lite.pipeline.table_steps import Dump, FittedStep, Names, Stack
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Columns = str | Sequence[str]
+
+
+def _unless_an_action(method: Method) -> Method:
+    """These are names that users give their own actions too, and theirs come first."""
+
+    @functools.wraps(method)
+    def choose(self: TableChain, /, *args: Any, **kwargs: Any) -> Any:
+        if self._has_action(method.__name__):
+            return self._add(Action(method.__name__, args, kwargs))
+        return method(self, *args, **kwargs)
+
+    return cast(Method, choose)
+
+
+class TableChain(Chain):
+    """`src` is a component or a list of them. Results replace them, unless `dst` names as many others."""
+
+    @abstractmethod
+    def _has_action(self, name: str) -> bool: ...
+
+    @_unless_an_action
+    def encode(
+        self, src: Columns, method: Any = "onehot", *, min_count: Any = None, dst: Columns | None = None
+    ) -> Self:
+        """Turn categories into `'onehot'` rows or `'ordinal'` numbers. It must be fitted.
+
+        Surrounding spaces, letter case and Unicode form do not matter. With `min_count`, rarer categories and
+        unseen ones share a last place; without it, an unseen one is an error.
+        """
+        if not isinstance(method, Expression):
+            check_names("method", [method], ["onehot", "ordinal"])
+        return self._add(FittedStep("encode", _each_alone(src, dst), {"method": method, "min_count": min_count}))
+
+    @_unless_an_action
+    def standardize(self, src: Columns, *, dst: Columns | None = None) -> Self:
+        """Subtract the mean and divide by the standard deviation. It must be fitted. Missing values stay so."""
+        return self._add(FittedStep("standardize", _each_alone(src, dst), {}))
+
+    @_unless_an_action
+    def impute(self, src: Columns, strategy: Any = None, *, value: Any = None, dst: Columns | None = None) -> Self:
+        """Fill missing values with the `'mean'`, the `'median'`, the `'most_frequent'` or a `value`. It must be fitted.
+
+        By default numbers get their mean, and other columns their most frequent value.
+        """
+        if strategy is not None and not isinstance(strategy, Expression):
+            check_names("strategy", [strategy], ["mean", "median", "most_frequent", "constant"])
+            if (strategy == "constant") != (value is not None):
+                raise TypeError("Give either a strategy, or the `value` to fill with.")
+        return self._add(FittedStep("impute", _each_alone(src, dst), {"strategy": strategy, "value": value}))
+
+    @_unless_an_action
+    def transform(self, src: Any, transformer: Any, *, dst: Columns | None = None) -> Self:
+        """Apply a copy of a scikit-learn transformer to the columns together. It must be fitted.
+
+        One name as `dst` takes the whole resulting matrix.
+        """
+        src, transformer = (transformer, src) if hasattr(src, "transform") else (src, transformer)
+        if not isinstance(transformer, Expression) and (
+            isinstance(transformer, type) or not hasattr(transformer, "fit")
+        ):
+            raise TypeError(f"Expected a transformer such as MinMaxScaler(), found {transformer!r}.")
+        link = _names(src), _names(src if dst is None else dst)
+        return self._add(FittedStep("transform", (link,), {"transformer": transformer}))
+
+    @_unless_an_action
+    def stack(self, src: Columns, dst: str = "features") -> Self:
+        """Put columns of numbers side by side, in one float32 matrix."""
+        return self._add(Stack(_names(src), dst))
+
+    @_unless_an_action
+    def dump(self, dst: Any, fmt: str | None = None, components: Columns | None = None) -> Self:
+        """Write components, by default all, as the columns of one table, which appears when the run ends."""
+        return self._add(Dump(dst, fmt, None if components is None else _names(components)))
+
+
+def _names(columns: Any) -> Names:
+    names = (columns,) if isinstance(columns, str | Expression) else tuple(columns)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"Expected the name of a column or a list of names, found {columns!r}.")
+    return tuple(map(str, names))
+
+
+def _each_alone(src: Columns, dst: Columns | None) -> tuple[tuple[Names, Names], ...]:
+    sources, destinations = _names(src), _names(src if dst is None else dst)
+    if len(sources) != len(destinations):
+        raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}. To join columns, use `stack`.")
+    return tuple(((source,), (destination,)) for source, destination in zip(sources, destinations, strict=True))

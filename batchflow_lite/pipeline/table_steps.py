@@ -1,0 +1,176 @@
+"""The steps for columns: those that are fitted, their inverses, `stack` and `dump`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch, declare, set_component
+from batchflow_lite.errors import UnknownNameError, unknown
+from batchflow_lite.expressions import Effects
+from batchflow_lite.expressions.tree import describe, describe_arguments
+from batchflow_lite.pipeline.plan import Bound, Setting, Step
+from batchflow_lite.tables.options import format_of
+from batchflow_lite.tables.transforms import Fitted
+from batchflow_lite.tables.values import as_matrix
+
+Names = tuple[str, ...]
+
+
+def read_column(batch: Batch, name: str) -> np.ndarray:
+    values = getattr(batch, name, None)
+    if type(values) is np.ndarray:
+        return values
+    if values is None or (name not in batch.components and name not in batch.__dict__ and name != "indices"):
+        table = getattr(batch._run.dataset, "table", None)
+        present = [each for each in batch.components if each != name]
+        hint = unknown("column", name, present).partition(". ")[2]
+        raise UnknownNameError(
+            f"The column {name!r} is missing from {table.name if table else 'the data'}. {hint}".strip()
+        )
+    return np.asarray(values)
+
+
+def read_columns(batch: Batch, names: Names) -> np.ndarray:
+    """One column as it is, or several as a matrix."""
+    if len(names) == 1:
+        return read_column(batch, names[0])
+    columns = {name: read_column(batch, name) for name in names}
+    if all(each.dtype.kind in "fiub" for each in columns.values()):
+        return as_matrix(columns, float)
+    return np.column_stack([each.astype(object) for each in columns.values()])
+
+
+def _mapping(step: Step, links: Sequence[tuple[Names, Names, Callable[..., np.ndarray]]], setting: Setting) -> Bound:
+    """A step that sets each link's destinations to its function of its sources."""
+    read, written = [name for each in links for name in each[0]], tuple(name for each in links for name in each[1])
+    for sources, destinations, _ in links:
+        origins = {origin for name in sources for origin in setting.lineage.get(name, (name,))}
+        setting.lineage.update(dict.fromkeys(destinations, origins))
+
+    def run(batch: Batch) -> Batch:
+        results = [function(read_columns(batch, sources)) for sources, _, function in links]
+        own = batch.__dict__
+        for (_, destinations, _), values in zip(links, results, strict=True):
+            if len(destinations) == 1:
+                own[destinations[0]] = values
+            elif values.shape[1:] == (len(destinations),):
+                own.update(zip(destinations, values.T, strict=True))
+            else:
+                raise ValueError(
+                    f"Cannot put rows of shape {values.shape[1:]} in {destinations}. Give one name as `dst`."
+                )
+        if not all(map(batch.components.__contains__, written)):
+            declare(batch, written)
+        return batch
+
+    effects = Effects({("B", name) for name in read}, {("B", name) for name in written})
+    return Bound(step, run, effects, can_wait=True, rowwise=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FittedStep(Step):
+    """`encode`, `standardize`, `impute` or `transform`, or the inverse of one."""
+
+    kind: str
+    #: Each a tuple of sources and a tuple of destinations.
+    links: tuple[tuple[Names, Names], ...]
+    options: dict[str, Any]
+    #: What `fit` learnt for each link.
+    fitted: tuple[Fitted, ...] | None = None
+    is_inverse: bool = False
+
+    def bind(self, setting: Setting) -> Bound:
+        links = []
+        for (sources, destinations), fitted in zip(self.links, self.learnt(), strict=True):
+            if self.is_inverse:
+                links.append((destinations, sources, fitted.backward(", ".join(destinations))))
+            else:
+                function = fitted.forward(", ".join(sources))
+                # `impute` gives back the very array that has nothing missing, which a new name must not share.
+                links.append(
+                    (
+                        sources,
+                        destinations,
+                        _copying(function) if self.kind == "impute" and sources != destinations else function,
+                    )
+                )
+        bound = _mapping(self, links, setting)
+        if self.kind == "transform":  # nothing says that a transformer treats each row alone
+            bound.rowwise = False
+        return bound
+
+    def learnt(self) -> tuple[Fitted, ...]:
+        if self.fitted is None:
+            raise RuntimeError(
+                f"{self!r} is not fitted. Use the pipeline that `fit` returns: fitted = pipeline.fit(dataset)."
+            )
+        return self.fitted
+
+    def inverse(self) -> FittedStep:
+        self.learnt()
+        return replace(self, is_inverse=not self.is_inverse)
+
+    def __repr__(self) -> str:
+        sources, destinations = ([name for link in self.links for name in link[side]] for side in (0, 1))
+        named = {name: value for name, value in self.options.items() if value is not None}
+        named |= {} if sources == destinations else {"dst": destinations}
+        return f"{self.kind}({describe_arguments((sources,), named)}){'.inverse()' * self.is_inverse}"
+
+
+def _copying(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda values: function(values).copy()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stack(Step):
+    sources: Names
+    destination: str
+
+    def bind(self, setting: Setting) -> Bound:
+        sources, destination = self.sources, self.destination
+        setting.lineage[destination] = {origin for name in sources for origin in setting.lineage.get(name, (name,))}
+
+        def run(batch: Batch) -> Batch:
+            set_component(
+                batch, destination, as_matrix({name: read_column(batch, name) for name in sources}, np.float32)
+            )
+            return batch
+
+        effects = Effects({("B", name) for name in sources}, {("B", destination)})
+        return Bound(self, run, effects, can_wait=True, rowwise=True)
+
+    def __repr__(self) -> str:
+        return f"stack({describe(list(self.sources))}, dst={self.destination!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dump(Step):
+    path: Any
+    fmt: str | None
+    components: Names | None
+
+    def bind(self, setting: Setting) -> Bound:
+        from batchflow_lite.tables.writing import writing
+
+        path = setting.binder().fixed(self.path, "The path of `dump`")
+        fmt = format_of(path, self.fmt)
+        if setting.files is None:
+            raise TypeError("`dump` writes one file for a whole run, so it needs a run with an end and no checkpoint.")
+        files, opened = setting.files, []
+
+        def run(batch: Batch) -> Batch:
+            columns = {name: read_column(batch, name) for name in self.components or batch.components}
+            if not opened:
+                opened.append(files.enter_context(writing(path, fmt)))
+            opened[0](columns)
+            return batch
+
+        reads = {("B", name) for name in self.components or (None,)}
+        return Bound(self, run, Effects(reads), can_wait=self.components is not None)
+
+    def __repr__(self) -> str:
+        return f"dump({describe(self.path)})"

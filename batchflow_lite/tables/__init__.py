@@ -1,0 +1,1 @@
+"""Reading, writing and transforming columns. The readers and writers need the `tables` extra."""

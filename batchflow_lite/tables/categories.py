@@ -1,0 +1,151 @@
+"""Learning a column's categories, and turning them into numbers and back."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.errors import ItemError, nearest
+from batchflow_lite.tables.values import is_missing, missing_error
+
+MOST_CATEGORIES = 1_000_000
+MOST_ONE_HOT = 10_000
+_MOST_SPELLINGS_KEPT = 10_000
+
+
+def key_of(value: Any, is_numeric: bool) -> str:
+    """What all the spellings of a category have in common."""
+    if isinstance(value, str):
+        try:
+            value = float(value) if is_numeric else value
+        except ValueError:
+            return value
+    if isinstance(value, float | np.floating):  # in few enough digits for float32 and float64 to agree
+        return str(int(value)) if float(value).is_integer() else f"{value:.7g}"
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", str(value)).casefold()).strip()
+
+
+class CategoryCounter:
+    """Counts a column's categories over batches. Missing values are none of them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._spellings: Counter[Any] = Counter()
+
+    def add(self, values: np.ndarray) -> None:
+        values = _flat(values, self._name)
+        self._spellings.update((values[~np.isnan(values)] if values.dtype.kind == "f" else values).tolist())
+        if len(self._spellings) > MOST_CATEGORIES:
+            raise ValueError(f"The column {self._name!r} has over {MOST_CATEGORIES:,} different values.")
+
+    def counts(self) -> dict[Any, int]:
+        """The count of each category under its most frequent spelling, in the categories' order."""
+        found = {value: count for value, count in self._spellings.items() if not is_missing(value)}
+        is_numeric = _are_numbers(found)
+        groups: dict[str, Counter[Any]] = defaultdict(Counter)
+        for value, count in found.items():
+            groups[key_of(value, is_numeric)][value.strip() if isinstance(value, str) else value] += count
+        if not groups:
+            raise ValueError(f"The column {self._name!r} has no values to learn from.")
+        ordered = sorted(groups, key=float if is_numeric else None)
+        return {groups[key].most_common(1)[0][0]: groups[key].total() for key in ordered}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A fitted `encode`. With a pool, it comes after the labels."""
+
+    labels: list[Any]
+    has_pool: bool
+    one_hot: bool
+
+    @classmethod
+    def learn(cls, counter: CategoryCounter, name: str, method: str, min_count: int | None) -> Encoding:
+        labels = [label for label, count in counter.counts().items() if count >= (min_count or 0)]
+        if method == "onehot" and len(labels) > MOST_ONE_HOT:
+            raise ValueError(
+                f"The column {name!r} has {len(labels):,} categories, and one-hot rows are limited to {MOST_ONE_HOT:,}. "
+                "Pool rare ones with min_count=, or use method='ordinal'."
+            )
+        return cls(labels, min_count is not None, method == "onehot")
+
+    def forward(self, name: str) -> Callable[[np.ndarray], np.ndarray]:
+        number_of, width = _Numbering(self, name).__getitem__, len(self.labels) + self.has_pool
+
+        def encode(values: np.ndarray) -> np.ndarray:
+            items = _flat(values, name).tolist()
+            try:
+                codes = np.fromiter(map(number_of, items), np.int64, len(items))
+            except ItemError as error:
+                error.row = next(row for row, item in enumerate(items) if item is error.value)  # type: ignore[attr-defined]
+                raise
+            if not self.one_hot:
+                return codes
+            rows = np.zeros((len(codes), width), np.float32)
+            rows.ravel()[np.arange(0, rows.size, width) + codes] = 1
+            return rows
+
+        return encode
+
+    def backward(self, name: str) -> Callable[[np.ndarray], np.ndarray]:
+        """Labels from their numbers, or from a score for each. The pool's label is `None`."""
+        is_numeric = _are_numbers(self.labels) and not self.has_pool
+        labels = np.array([*self.labels, *[None] * self.has_pool], None if is_numeric else object)
+
+        def decode(values: np.ndarray) -> np.ndarray:
+            if values.shape[1:] == (len(labels),) and (len(labels) > 1 or self.one_hot):
+                return np.asarray(labels[values.argmax(1)])
+            codes = _flat(values, name)
+            bad = ~np.isin(codes, np.arange(len(labels)))
+            if bad.any():
+                problem = (
+                    f"has {codes[bad][0]} in {name!r}, which is not the number of one of its {len(labels)} categories."
+                )
+                raise ItemError(f"{problem} From a model with one output, fetch 'labels'.", int(bad.argmax()))
+            return np.asarray(labels[codes.astype(np.intp)])
+
+        return decode
+
+
+class _Numbering(dict[Any, int]):
+    """The number of each spelling that has been met, so that each is normalized once."""
+
+    def __init__(self, encoding: Encoding, name: str) -> None:
+        self._encoding = encoding
+        self._name = name
+        self._is_numeric = _are_numbers(encoding.labels)
+        self._by_key = {key_of(label, self._is_numeric): number for number, label in enumerate(encoding.labels)}
+
+    def __missing__(self, value: Any) -> int:
+        key = None if is_missing(value) else key_of(value, self._is_numeric)
+        if key is None or not (key in self._by_key or self._encoding.has_pool):
+            error = missing_error(self._name, value, 0) if key is None else self._unseen(value, key)
+            error.value = value  # type: ignore[attr-defined]
+            raise error
+        number = self._by_key.get(key, len(self._encoding.labels))
+        if len(self) < len(self._by_key) + _MOST_SPELLINGS_KEPT:
+            self[value] = number
+        return number
+
+    def _unseen(self, value: Any, key: str) -> ItemError:
+        labels = [self._encoding.labels[self._by_key[each]] for each in nearest(key, self._by_key, 3, cutoff=0)]
+        return ItemError(
+            f"has {value!r} in the column {self._name!r}, which `encode` has not seen. The nearest known values are "
+            f"{', '.join(map(repr, labels))}. With min_count=, unseen values join a pool.",
+            0,
+        )
+
+
+def _are_numbers(labels: Any) -> bool:
+    return bool(labels) and all(isinstance(each, int | float) and not isinstance(each, bool) for each in labels)
+
+
+def _flat(values: np.ndarray, name: str) -> np.ndarray:
+    if values.size != len(values):
+        raise ValueError(f"Expected one category for each item in {name!r}, found the shape {values.shape}.")
+    return values.ravel()

@@ -1,0 +1,124 @@
+"""What the text of a cell can stand for."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchflow_lite.tables.options import ReadOptions
+
+#: Missing in a column of numbers or dates. In a column of text they are words: NA is Namibia.
+_NO_VALUE = r"(?i)^(na|n/a|#n/a|nan|nat|null|none|<na>)$"
+_SPACES = "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE} "
+_GROUPING = "[.,'\N{RIGHT SINGLE QUOTATION MARK}" + _SPACES + "]"
+_DIGITS = rf"(\d+|\d{{1,3}}(,\d\d)*({_GROUPING}\d{{3}})+)"
+#: A number in any convention, perhaps with a currency or a percent sign.
+NUMBER_LIKE = (
+    rf"^[-+(']?\p{{Sc}}?[{_SPACES}]?-?({_DIGITS}([.,]\d+)?|[.,]\d+)([eE][-+]?\d+)?[{_SPACES}]?[\p{{Sc}}%]?[-)]?$"
+)
+DECIMAL_COMMA = r"^-?[\d.]*\d,(\d{1,2}|\d{4,})$"
+#: 12.990 may be a fraction, or twelve thousand and more.
+GROUPED_BY_DOTS = r"^-?[1-9]\d{0,2}\.\d{3}$"
+INTEGER = r"^-?\d+$"
+#: Whole numbers that would change if they were read as numbers: zip codes and long ids.
+CODE = r"^(0\d+|-?\d{19,})$"
+TRUTH = r"(?i)^(true|false)$"
+_ISO_DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.]*(Z|[-+][\d:]+)?)?"
+_OTHER_DATE = r"(\d{4}|\d\d?)[./-](\d\d?)[./-](\d{4}|\d\d?)"
+_TIME = r"[ T](\d\d?):(\d\d)(?::(\d\d))?"
+DATE = rf"^({_ISO_DATE}|(\d\d?[./-]\d\d?[./-](\d\d|\d{{4}})|\d{{4}}[./-]\d\d?[./-]\d\d?)({_TIME})?)$"
+#: The places of the year, the month and the day.
+DATE_ORDERS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
+
+
+class Cells:
+    """A chunk of a column of text. Each distinct value is looked at once."""
+
+    def __init__(self, column: Any, options: ReadOptions) -> None:
+        encoded = pc.dictionary_encode(pc.fill_null(column.cast(pa.large_string()), ""))
+        self._options = options
+        #: Which of the `values` each row has.
+        self.codes: np.ndarray = encoded.indices.to_numpy()
+        self.values = pc.utf8_trim_whitespace(encoded.dictionary)
+        self.is_blank = _mask(pc.is_in(self.values, pa.array(["", *map(str, options.missing)], pa.large_string())))
+
+    def matching(self, pattern: str, values: Any = None) -> np.ndarray:
+        return _mask(pc.match_substring_regex(self.values if values is None else values, pattern))
+
+    def count(self, chosen: np.ndarray) -> int:
+        """The number of rows whose value is among the `chosen`."""
+        return int(chosen[self.codes].sum()) if chosen.any() else 0
+
+    def first(self, chosen: np.ndarray) -> tuple[int, str]:
+        """The first such row, and its value."""
+        row = int(chosen[self.codes].argmax())
+        return row, self.values[int(self.codes[row])].as_py()
+
+    def are_missing(self) -> np.ndarray:
+        return np.asarray(self.is_blank | self.matching(_NO_VALUE))
+
+    def numerals(self) -> tuple[Any, np.ndarray]:
+        """The values in Python's way of writing numbers, and which are numbers in the way that the options give."""
+        options, values = self._options, pc.replace_substring(self.values, "\N{MINUS SIGN}", "-")
+        if options.strip:
+            values = pc.replace_substring_regex(values, rf"^([-+]?)[{_escape(options.strip + _SPACES)}]+", r"\1")
+            values = pc.utf8_rtrim(values, options.strip + _SPACES)
+        point, whole = _escape(options.decimal_mark), r"\d+"
+        if options.thousands is not None:
+            group = f"[{_SPACES if options.thousands in _SPACES else _escape(options.thousands)}]"
+            whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})"
+        is_number = self.matching(
+            rf"^[-+]?(({whole}({point}\d*)?|{point}\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))$", values
+        )
+        if options.thousands is not None:
+            values = pc.replace_substring_regex(values, group, "")
+        return pc.utf8_ltrim(pc.replace_substring(values, options.decimal_mark, "."), "+"), is_number
+
+    def numbers(self, dtype: Any) -> np.ndarray:
+        values = pc.if_else(self.are_missing(), None, self.numerals()[0])
+        return np.asarray(values.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)[self.codes])
+
+    def truths(self, dtype: Any) -> np.ndarray:
+        values = np.where(self.are_missing(), np.nan, self.matching("(?i)^true$"))
+        return np.asarray(values.astype(dtype)[self.codes])
+
+    def dates(self, order: str) -> np.ndarray:
+        """Each distinct value as a date in this order, or NaT."""
+        parsed = [_read_date(value, order, self._options.date_format) for value in self.values.to_pylist()]
+        return np.array(parsed, "datetime64[us]")
+
+    def texts(self) -> np.ndarray:
+        values = np.array(self.values.to_pylist(), object)
+        values[self.is_blank] = None
+        return np.asarray(values[self.codes])
+
+
+def _read_date(text: str, order: str, date_format: str | None) -> datetime.datetime | None:
+    try:
+        if re.fullmatch(_ISO_DATE, text) and not (date_format or "").startswith("%Y-%d"):
+            moment = datetime.datetime.fromisoformat(text)
+        elif date_format is not None:
+            moment = datetime.datetime.strptime(text, date_format)
+        else:
+            match = re.fullmatch(f"{_OTHER_DATE}(?:{_TIME})?", text)
+            if match is None or len(match[DATE_ORDERS[order][0] + 1]) != 4:
+                return None
+            year, month, day = (int(match[place + 1]) for place in DATE_ORDERS[order])
+            hour, minute, second = (int(part or 0) for part in match.groups()[3:])
+            moment = datetime.datetime(year, month, day, hour, minute, second)
+    except ValueError:
+        return None
+    return moment if moment.tzinfo is None else moment.astimezone(datetime.UTC).replace(tzinfo=None)
+
+
+def _mask(flags: Any) -> np.ndarray:
+    return np.asarray(flags.to_numpy(zero_copy_only=False))
+
+
+def _escape(characters: str) -> str:
+    return "".join(rf"\x{{{ord(each):x}}}" for each in characters)

@@ -1,0 +1,78 @@
+"""The options of the table readers, and the formats that they know."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from batchflow_lite.errors import check_names, unknown
+
+_SUFFIXES = {
+    ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet",
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "xlsx",
+}  # fmt: skip
+FORMATS = tuple(dict.fromkeys(_SUFFIXES.values()))
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The keywords of `Dataset.from_table`, which the manual's page on tables describes."""
+
+    fmt: str | None = None
+    columns: Sequence[str] | None = None
+    types: Mapping[str, Any] = field(default_factory=dict)
+    missing: Sequence[str] = ()
+    dropna: Sequence[str] | bool = False
+    decimal: str | None = None
+    thousands: str | None = None
+    strip: str = ""
+    date_format: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    sheet: str | int = 0
+    header: Sequence[str] | bool | None = None
+    skip: int = 0
+    skip_rows: Sequence[int] = ()
+    skip_footer: int | None = None
+    cache: str | os.PathLike[str] | None = None
+
+    @classmethod
+    def from_keywords(cls, given: Mapping[str, Any]) -> ReadOptions:
+        known = [each.name for each in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise TypeError(unknown("option", name, known))
+        lists = {
+            name: [given[name]]
+            for name in ("columns", "missing", "dropna", "skip_rows")
+            if type(given.get(name)) in (str, int)
+        }
+        options = cls(**{**given, **lists})
+        for name in ("decimal", "thousands", "delimiter"):
+            if getattr(options, name) is not None and len(getattr(options, name)) != 1:
+                raise ValueError(f"Expected one character as `{name}`, found {getattr(options, name)!r}.")
+        if options.thousands == options.decimal_mark:
+            raise ValueError(f"`decimal` and `thousands` cannot both be {options.thousands!r}.")
+        if options.header is False:
+            raise ValueError("For a file with no header, give the names of its columns: header=['a', 'b', ...].")
+        return options
+
+    @property
+    def decimal_mark(self) -> str:
+        return self.decimal or ("," if self.thousands == "." else ".")
+
+
+def is_table_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _SUFFIXES
+
+
+def format_of(path: str | os.PathLike[str], fmt: str | None) -> str:
+    """The format that is named, or else that of the path's ending."""
+    fmt = fmt or _SUFFIXES.get(Path(path).suffix.lower())
+    if fmt is None:
+        raise ValueError(f"Cannot tell the format of {path} from its name. Give `fmt`: one of {', '.join(FORMATS)}.")
+    check_names("format", [fmt], FORMATS)
+    return fmt

@@ -1,0 +1,252 @@
+"""A first pass over a table, which settles each column's type or says what stands in the way."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchflow_lite.errors import TableError, check_names
+from batchflow_lite.tables import cells as patterns
+from batchflow_lite.tables.cells import DATE_ORDERS, Cells
+from batchflow_lite.tables.chunks import Chunk
+from batchflow_lite.tables.options import ReadOptions
+
+#: Makes a chunk of a column into an array.
+Converter = Callable[[Any], np.ndarray]
+
+_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|average|mean)\W*")
+_MOST_EXACT_DIGITS = 15
+
+
+def survey(chunks: Iterable[Chunk], options: ReadOptions, source: str) -> dict[str, Converter]:
+    """A converter for each column that is wanted. One error lists every column that cannot be read safely."""
+    columns: dict[str, ColumnSurvey] = {}
+    rows, last = 0, None
+    for last in chunks:
+        rows += len(last.rows)
+        for name, column in last.columns.items():
+            columns.setdefault(name, ColumnSurvey(name, options)).add(column, last)
+    if last is None:
+        raise TableError(f"{source} has no rows of data.")
+    wanted = list(columns if options.columns is None else options.columns)
+    check_names(f"column of {source}", [*wanted, *options.types], columns)
+    check_names(f"column of {source}", () if isinstance(options.dropna, bool) else options.dropna, wanted)
+    if options.skip_footer is None and last.untyped and rows > 2:
+        _refuse_footer(last, list(columns.values()), rows)
+
+    seen = sum((each.counts for each in columns.values()), Counter[str]())
+    dots_may_group = bool(seen["decimal comma"]) or (last.delimiter == ";" and not seen["decimal point"])
+    converters, problems = {}, []
+    for name in wanted:
+        try:
+            converters[name] = columns[name].converter(rows, dots_may_group)
+        except TableError as problem:
+            problems.append(str(problem))
+    if problems:
+        advice = (
+            "To keep a column as text, give types={'name': str}; to leave it out, choose others with columns=[...]."
+        )
+        raise TableError("\n".join([*problems, advice]))
+    return converters
+
+
+class ColumnSurvey:
+    """Counts of the kinds of value in a column, and the first example of each."""
+
+    def __init__(self, name: str, options: ReadOptions) -> None:
+        self.name = name
+        self.counts: Counter[str] = Counter()
+        #: The sum of its numbers, and the last of them, to tell a row of totals.
+        self.total = self.last = 0.0
+        self._options = options
+        self._stated = _read_type(options.types[name]) if name in options.types else None
+        self._examples: dict[str, tuple[str, int, str]] = {}
+        self._first_row = 0
+        #: The type of the chunks that came with one.
+        self._dtype: np.dtype | None = None
+
+    def add(self, column: Any, chunk: Chunk) -> None:
+        self._first_row = self._first_row or int(chunk.rows[0])
+        if self.name in chunk.untyped or (self._stated is not None and _is_text(column)):
+            self._add_text(Cells(column, self._options), chunk)
+            return
+        dtype = np.dtype(object) if _is_text(column) else _typed(column).dtype
+        if self._dtype is not None and (self._dtype.kind in "fiub") != (dtype.kind in "fiub"):
+            raise TableError(f"{chunk.source}, column {self.name!r}: its type differs from that of earlier rows.")
+        self._dtype = dtype if self._dtype is None else np.result_type(self._dtype, dtype)
+        self.counts["typed"] += len(column)
+
+    def _add_text(self, cells: Cells, chunk: Chunk) -> None:
+        numerals, is_number = cells.numerals()
+        filled = ~cells.are_missing()
+        is_number, is_integer = is_number & filled, cells.matching(patterns.INTEGER, numerals)
+        kinds = {"filled": filled, "number": is_number, "not number": filled & ~is_number}
+        if is_number.any():
+            grouped = is_number & cells.matching(patterns.GROUPED_BY_DOTS)
+            kinds |= {
+                "fraction": is_number & ~is_integer,
+                "code": is_number & cells.matching(patterns.CODE, numerals),
+                "long": is_number & cells.matching(rf"^-?\d{{{_MOST_EXACT_DIGITS + 1},}}$", numerals),
+                "grouped": grouped,
+                "zero at the end": grouped & cells.matching("0$"),
+                "decimal point": is_number & ~is_integer & ~grouped,
+                "over a thousand": is_integer & cells.matching(r"\d{4}"),
+            }
+            numbers = pa.compute.if_else(is_number, numerals, "0").cast(pa.float64()).to_numpy()[cells.codes]
+            self.total, self.last = self.total + float(numbers[np.isfinite(numbers)].sum()), float(numbers[-1])
+        if kinds["not number"].any() or self._stated is not None:
+            is_date, is_truth = cells.matching(patterns.DATE) & filled, cells.matching(patterns.TRUTH)
+            kinds |= {
+                "number-like": kinds["not number"] & cells.matching(patterns.NUMBER_LIKE),
+                "decimal comma": kinds["not number"] & cells.matching(patterns.DECIMAL_COMMA),
+                "not truth": filled & ~is_truth,
+            }
+            kinds |= self._date_kinds(cells, filled, is_date)
+        else:
+            kinds |= dict.fromkeys(("not truth", *(f"not {order}" for order in DATE_ORDERS)), filled)
+        for kind, chosen in kinds.items():
+            if count := cells.count(chosen):
+                self.counts[kind] += count
+                if kind not in self._examples:
+                    row, value = cells.first(chosen)
+                    self._examples[kind] = chunk.source, int(chunk.rows[row]), value
+
+    def _date_kinds(self, cells: Cells, filled: np.ndarray, is_date: np.ndarray) -> dict[str, np.ndarray]:
+        if not is_date.any() and self._options.date_format is None:
+            return {f"not {order}": filled for order in DATE_ORDERS}
+        dates = {order: cells.dates(order) for order in DATE_ORDERS}
+        kinds = {f"not {order}": filled & np.isnat(values) for order, values in dates.items()}
+        two_ways = filled & (dates["day first"] != dates["month first"])
+        return kinds | {"date": is_date | (filled & ~np.isnat(dates["year first"])), "two ways": two_ways}
+
+    def converter(self, rows: int, dots_may_group: bool) -> Converter:
+        """How to read the column, of a table of so many rows."""
+        counts, options, stated = self.counts, self._options, self._stated
+        if self._dtype is not None:
+            if counts["filled"]:
+                raise self._problem("filled", "is of another type than other rows of the column.")
+            return self._typed_converter(self._dtype)
+        kind = self._guess() if stated is None else stated.kind
+        has_gaps = counts["filled"] < rows
+        if kind == "O":
+            return lambda column: Cells(column, options).texts()
+        if kind == "M":
+            order = self._date_order()
+            return lambda column: (cells := Cells(column, options)).dates(order)[cells.codes]
+        if kind == "b":
+            if counts["not truth"]:
+                raise self._problem("not truth", "is neither true nor false.")
+            return lambda column: Cells(column, options).truths(float if has_gaps else bool)
+        self._check_numbers(dots_may_group)
+        if kind in "iu" and stated is not None and counts["fraction"]:
+            raise self._problem("fraction", "is not a whole number.")
+        if stated is None and (counts["code"] or (counts["long"] and has_gaps)) and not counts["fraction"]:
+            return lambda column: Cells(column, options).texts()
+        dtype = np.dtype(np.float64 if counts["fraction"] else np.int64) if stated is None else stated
+        return lambda column: Cells(column, options).numbers(np.float64 if has_gaps and dtype.kind != "f" else dtype)
+
+    def _guess(self) -> str:
+        """The NumPy kind of most of the values."""
+        counts = self.counts
+        if counts["filled"] and not counts["not truth"]:
+            return "b"
+        if 2 * counts["date"] > counts["filled"]:
+            return "M"
+        return "f" if 2 * (counts["number"] + counts["number-like"]) >= counts["filled"] else "O"
+
+    def _typed_converter(self, found: np.dtype) -> Converter:
+        dtype = found if self._stated is None else self._stated
+
+        def convert(column: Any) -> np.ndarray:
+            if _is_text(column) or (dtype.kind == "O" and found.kind != "O"):
+                return Cells(column, self._options).texts()
+            values = _typed(column)
+            if dtype.kind in "iub" and not np.array_equal(values, np.nan_to_num(values).astype(dtype)):
+                raise TableError(f"The column {self.name!r} has missing or other values that {dtype} cannot hold.")
+            return values.astype(dtype, copy=False)
+
+        return convert
+
+    def _check_numbers(self, dots_may_group: bool) -> None:
+        counts, options = self.counts, self._options
+        if counts["not number"]:
+            _, row, value = self._examples["not number"]
+            raise self._problem("not number", f"is not a number. {self._remedy(row, value)}")
+        has_doubt = counts["grouped"] and not (counts["decimal point"] or counts["over a thousand"] or options.decimal)
+        is_uneven = counts["zero at the end"] and counts["grouped"] < counts["number"]  # as 950 beside 12.990
+        if has_doubt and options.thousands is None and (dots_may_group or is_uneven):
+            advice = "Give thousands='.' if the dot groups thousands, or decimal='.' if it starts a fraction."
+            raise self._problem("grouped", f"can be read in two ways. {advice}")
+
+    def _remedy(self, row: int, value: str) -> str:
+        if not re.search(r"\d", value) and row == self._first_row:
+            return f"If this row holds units, give skip_rows=[{row}]; if it is the header, skip={row - 1}."
+        bare = re.sub(r"^[^\d.,+-]+|[^\d.,]+$", "", value)
+        signs = "".join(dict.fromkeys(value.replace(bare, "").replace(" ", "")))
+        hints = [f"strip={signs!r}"] if bare and signs and (len(signs) == 1 or self.counts["not number"] > 1) else []
+        if re.fullmatch(r"-?\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", bare) and not self.counts["decimal comma"]:
+            hints.append("thousands=','" if "." in bare else "thousands=',' (or decimal=',' for a fraction)")
+        elif re.fullmatch(r"-?[\d.\s']*\d,\d+|-?\d+([.\s']\d{3})+", bare):
+            hints += ["decimal=','"] * ("," in bare) + [
+                f"thousands={mark!r}" for mark in set(re.findall(r"[.\s']", bare))
+            ]
+        if hints:
+            return f"Give {' and '.join(hints)}."
+        return f"Mend it, count it as missing with missing=[{value!r}], or leave its row out with skip_rows=[{row}]."
+
+    def _date_order(self) -> str:
+        orders = [order for order in DATE_ORDERS if not self.counts[f"not {order}"]]
+        advice = "Give its format, as in date_format='%d/%m/%Y' or date_format='%m/%d/%y'."
+        if not orders:
+            closest = min(DATE_ORDERS, key=lambda order: self.counts[f"not {order}"])
+            raise self._problem(f"not {closest}", f"is not a date that can be read for sure. {advice}")
+        if len(orders) > 1 and self.counts["two ways"]:
+            raise self._problem("two ways", f"is an ambiguous date: either the day or the month may be first. {advice}")
+        return orders[0]
+
+    def _problem(self, kind: str, text: str) -> TableError:
+        source, row, value = self._examples[kind]
+        more = f" {self.counts[kind]} rows are like it." if self.counts[kind] > 1 else ""
+        return TableError(f"{source}, column {self.name!r}, row {row}: {value[:80]!r} {text}{more}")
+
+
+def _refuse_footer(chunk: Chunk, columns: list[ColumnSurvey], rows: int) -> None:
+    cells = {name: chunk.columns[name][-1].as_py().strip() for name in chunk.columns if name in chunk.untyped}
+    filled = [cell for cell in cells.values() if cell]
+    sums = [each for each in columns if cells.get(each.name) and each.last and each.counts["number"] > 3]
+    adds_up = [bool(np.isclose(2 * each.last, each.total, rtol=1e-6, atol=0)) for each in sums]
+    is_sum = bool(adds_up) and all(adds_up) and (len(adds_up) > 1 or len(filled) < len(cells))
+    first = columns[0].counts
+    is_note = len(cells) > 2 and filled == list(cells.values())[:1] and " " in filled[0] and first["filled"] == rows
+    if is_sum or is_note or (filled and _TOTAL.fullmatch(filled[0])):
+        raise TableError(
+            f"{chunk.source}, row {chunk.rows[-1]}: {filled[:12]} looks like a row of totals or a note, not data. "
+            "Give skip_footer=1 to leave it out, or skip_footer=0 to keep it."
+        )
+
+
+def _read_type(stated: Any) -> np.dtype:
+    dtype = np.dtype("datetime64[us]" if stated in ("date", "datetime") else object if stated == "text" else stated)
+    return np.dtype(object) if dtype.kind in "US" else dtype
+
+
+def _is_text(column: Any) -> bool:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _typed(column: Any) -> np.ndarray:
+    """A column that came with its type, with NaN or NaT where a value is missing."""
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    kind = column.type
+    if pa.types.is_decimal(kind) or pa.types.is_null(kind) or (pa.types.is_boolean(kind) and column.null_count):
+        column = column.cast(pa.float64())
+    values: np.ndarray = column.to_numpy(zero_copy_only=False)
+    if pa.types.is_nested(kind) and not column.null_count and len({np.shape(each) for each in values}) == 1:
+        values = np.array(values.tolist())
+    return values.astype("datetime64[us]") if values.dtype.kind == "M" else values

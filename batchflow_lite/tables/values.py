@@ -1,0 +1,59 @@
+"""Reading a batch's column as numbers, and finding its missing values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.errors import ItemError
+
+
+def is_missing(value: Any) -> bool:
+    """For `None`, NaN, pandas' NA and blank text."""
+    if isinstance(value, str):
+        return not value.strip()
+    return (
+        value is None
+        or (isinstance(value, float | np.floating) and math.isnan(value))
+        or type(value).__name__ == "NAType"
+    )
+
+
+def are_missing(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind in "OUT":
+        return np.fromiter(map(is_missing, values.flat), bool, values.size).reshape(values.shape)
+    return np.isnan(values) if values.dtype.kind in "fMm" else np.zeros(values.shape, bool)
+
+
+def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
+    """A column as numbers, with NaN for a missing one. Text that spells a number, as from a web form, is one."""
+    if values.dtype.kind in "fiub":
+        return values
+    if values.dtype.kind not in "OUT":
+        raise TypeError(f"The column {name!r} holds {values.dtype} values. Make numbers of them in an action first.")
+    numbers = np.empty(values.shape)
+    for place, value in np.ndenumerate(values):
+        try:
+            numbers[place] = np.nan if is_missing(value) else float(value)
+        except (TypeError, ValueError):
+            shown = str(value) if isinstance(value, str) else value
+            problem = f"has {shown!r} in the column {name!r}, which is not a number. Mend it, or `encode` the column."
+            raise ItemError(problem, place[0]) from None
+    return numbers
+
+
+def as_matrix(columns: dict[str, np.ndarray], dtype: Any) -> np.ndarray:
+    """Columns of numbers side by side, each with as many places as its rows have values."""
+    parts = []
+    for name, values in columns.items():
+        numbers = values if values.dtype.kind in "fiub" else as_numbers(values, name)
+        parts.append(numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1))
+    return np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
+
+
+def missing_error(name: str, value: Any, row: int) -> ItemError:
+    shown = "an infinite" if isinstance(value, float | np.floating) and math.isinf(value) else "a missing"
+    advice = f"Fill it with impute({name!r}) first, or leave such rows out with from_table(dropna=[{name!r}])."
+    return ItemError(f"has {shown} value ({value}) in the column {name!r}. {advice}", row)
