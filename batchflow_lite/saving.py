@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from batchflow_lite.data.batch import Batch
+import numpy as np
+
 from batchflow_lite.data.making import has_code
 from batchflow_lite.data.schedule import SCHEDULE_OPTIONS
 from batchflow_lite.expressions.binder import has_expression
 from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.pipeline.lone import batch_class_for
 from batchflow_lite.pipeline.model_files import SaveModel
-from batchflow_lite.pipeline.model_store import ImportModel, InitModel, ModelDeclaration
+from batchflow_lite.pipeline.model_store import ImportModel, InitModel, ModelDeclaration, is_pipeline
 from batchflow_lite.pipeline.plan import Declaration, Plan, Step
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import Action, Group
@@ -45,7 +47,13 @@ def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
         "stored_at": state.stored_at,
         "cursor": state.cursor,
     }
-    archive.write(path, "pipeline", content, VOCABULARY)
+    data = list(_data_of(state))
+
+    def objection(value: Any) -> str | None:
+        is_data = isinstance(value, np.ndarray) and any(np.may_share_memory(value, each) for each in data)
+        return "an array of the dataset" if is_data else VOCABULARY.objection(value)
+
+    archive.write(path, "pipeline", content, replace(VOCABULARY, objection=objection))
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False) -> Pipeline:
@@ -78,10 +86,18 @@ def _declarations(state: State) -> tuple[Declaration, ...]:
 
 
 def _source_of(step: Step, state: State) -> Any:
-    """The source of a built-in `load` step, or else `None`."""
-    if isinstance(step, Action) and step.name == "load" and batch_class_for(state).load is Batch.load:
-        return step.args[0] if step.args else step.kwargs.get("src")
-    return None
+    return step.data_source(batch_class_for(state)) if isinstance(step, Action) else None
+
+
+def _data_of(state: State) -> Iterator[np.ndarray]:
+    """The arrays that the pipeline runs on, and those of the pipelines that it imports models from."""
+    sources = [column.values for column in state.dataset.columns.values()] if state.dataset is not None else []
+    for source in (_source_of(step, state) for step in state.plan.walk()):
+        sources += source.values() if isinstance(source, dict) else source if isinstance(source, tuple) else [source]
+    yield from (each for each in sources if isinstance(each, np.ndarray))
+    for declaration in state.models.declarations.values():
+        if isinstance(declaration, ImportModel) and is_pipeline(other := state.evaluate(declaration.source)):
+            yield from _data_of(other._state)
 
 
 def _without_data(steps: tuple[Step, ...], state: State) -> tuple[Step, ...]:

@@ -78,6 +78,19 @@ def test_none_of_the_data_is_in_the_file(path):
 def test_a_function_that_holds_a_dataset_is_refused(path):
     with pytest.raises(TypeError, match="Cannot save <lambda>: it refers to a Dataset"):
         bf.save(Pipeline().call(lambda: len(DATA)), path)
+    with pytest.raises(TypeError, match="refers to an array of the dataset"):
+        bf.save(Dataset.from_arrays(x=X).p.call(lambda: X.mean()), path)
+
+
+def test_a_subclasss_own_load_brings_its_data_into_neither_a_file_nor_a_call(path):
+    class Loading(Pair):
+        def load(self, src):
+            return super().load(src=src)
+
+    pipeline = Dataset(30, Loading).p.load((X, Y))
+    bf.save(pipeline, path)
+    assert X[0].tobytes() not in path.read_bytes()
+    assert pipeline(x=7).x == 7
 
 
 @pytest.mark.parametrize(
@@ -168,6 +181,12 @@ def version_1_job():
     ) + Pipeline().do_nothing(B("x", copy=True), bf.W(V.loss)) @ 0.5
 
 
+def version_1_features():
+    table = Dataset.from_arrays(kind=["a", "B", "b", None], size=[1, 2, 3, np.nan])
+    steps = Pipeline().impute(["kind", "size"]).encode("kind", min_count=2).standardize("size", dst="z")
+    return steps.stack(["kind", "z"]).fit(table)
+
+
 class TestFormatVersion1:
     expected = json.loads((FILES / "version_1.json").read_text())
 
@@ -177,6 +196,11 @@ class TestFormatVersion1:
         assert loaded.v("classes").evaluate("accuracy") == self.expected["accuracy"]
         assert loaded.v("errors").evaluate("median_absolute_error") == pytest.approx(self.expected["median"])
         assert_close(loaded(x=np.eye(2, 3), y=[0, 1]).out, self.expected["out"])
+
+    def test_fitted_steps(self):
+        row = {"kind": "c", "size": 3}
+        assert_close(bf.load(FILES / "version_1_features.bfl")(**row).features, [[0, 1, 2**0.5]])
+        assert_close(version_1_features()(**row).features, [[0, 1, 2**0.5]])
 
     def test_a_model(self):
         model = Pipeline().load_model("net", FILES / "version_1.model").m("net")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -56,6 +57,9 @@ class FusableModel(ABC):
     waiting: Callable[[], None] | None = None
     #: Whether users hold something through which they can read the model without a call to `settle`.
     exposed: bool = False
+
+    #: Expressions that each training step is fed besides its own, such as a learning rate.
+    live_feeds: Mapping[str, Any] = MappingProxyType({})
 
     def settle(self) -> None:
         """Run any steps that wait. Every method that reads or changes the model starts with this."""

@@ -172,7 +172,13 @@ class Chain(ABC):
         return self._add(SaveModel(name, path, fmt))
 
     def load_model(
-        self, *args: Any, path: Any = None, name: Any = None, config: Any = None, trust: bool = False
+        self,
+        *args: Any,
+        path: Any = None,
+        name: Any = None,
+        config: Any = None,
+        custom_objects: Any = None,
+        trust: bool = False,
     ) -> Self:
         """Declare a model that is read from a file: `load_model(name, path)`. Each pipeline reads its own.
 
@@ -181,13 +187,14 @@ class Chain(ABC):
             path: A file from `save_model`, or a `.keras` file.
             name: What steps call it.
             config: The config for a `.keras` file's model, such as its loss.
+            custom_objects: The classes and functions that a `.keras` file names, by name.
             trust: Let a file with users' own layers or functions run their code.
         """
         given = [each for each in args if not isinstance(each, type) and not (isinstance(each, str) and each in _MODES)]
         given = [*([] if name is None else [name]), *given, *([] if path is None else [path])]
         if len(given) != 2:
             raise TypeError("Give load_model a name and a path: load_model('name', path).")
-        return self._declare(LoadModel(given[0], given[1], config, trust))
+        return self._declare(LoadModel(given[0], given[1], config, custom_objects, trust))
 
     def gather_metrics(self, metrics_class: Any, /, *args: Any, save_to: Any, **kwargs: Any) -> Self:
         """Score each batch. With mode `'a'` or `'u'` in `save_to`, one object accumulates all the batches."""

@@ -28,7 +28,7 @@ class Collect(Step):
         read = binder.reader(group(self.expression, Expression))
 
         def run(batch: Batch) -> Batch:
-            self._batches.append((batch._whole.root, batch._positions, _copy(read(batch), len(batch))))
+            self._batches.append((batch._whole.root, batch._positions, copy_rows(read(batch), len(batch))))
             return batch
 
         return Bound(self, run, binder.effects, can_wait=True)
@@ -46,17 +46,18 @@ class Collect(Step):
             ]
         )
         order = None if (places[:-1] <= places[1:]).all() else np.argsort(places, kind="stable")
-        return _join([values for *_, values in self._batches], order)
+        return join_rows([values for *_, values in self._batches], order)
 
     def __repr__(self) -> str:
         return f"collect({describe(self.expression)})"
 
 
-def _copy(value: Any, rows: int) -> Any:
+def copy_rows(value: Any, rows: int) -> Any:
+    """A copy of a batch's array, or of a tuple or dict of them."""
     if isinstance(value, dict):
-        return {key: _copy(each, rows) for key, each in value.items()}
+        return {key: copy_rows(each, rows) for key, each in value.items()}
     if isinstance(value, tuple):
-        return tuple(_copy(each, rows) for each in value)
+        return tuple(copy_rows(each, rows) for each in value)
     try:
         array = np.array(value)
     except ValueError:  # items of different shapes
@@ -66,12 +67,13 @@ def _copy(value: Any, rows: int) -> Any:
     return array
 
 
-def _join(pieces: list[Any], order: np.ndarray | None) -> Any:
+def join_rows(pieces: list[Any], order: np.ndarray | None = None) -> Any:
+    """What `copy_rows` gave for several batches, as one."""
     first = pieces[0]
     if isinstance(first, dict):
-        return {key: _join([piece[key] for piece in pieces], order) for key in first}
+        return {key: join_rows([piece[key] for piece in pieces], order) for key in first}
     if isinstance(first, tuple):
-        return tuple(_join(list(same), order) for same in zip(*pieces, strict=True))
+        return tuple(join_rows(list(same), order) for same in zip(*pieces, strict=True))
     if all(piece.shape[1:] == first.shape[1:] for piece in pieces):
         joined = np.concatenate(pieces)
     else:

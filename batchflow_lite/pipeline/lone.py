@@ -59,9 +59,7 @@ def batch_from(data: Mapping[str, Any], batch_class: type[Batch]) -> Batch:
         raise TypeError("Call a pipeline with its data by name, as in pipeline(features=array).")
     if all(isinstance(value, _SCALARS) for value in data.values()):  # one raw row, as a server gets
         batch = batch_class(_one_row())
-        components = {
-            name: np.array([value], object if isinstance(value, str) else None) for name, value in data.items()
-        }
+        components = {name: np.array([value]) for name, value in data.items()}
     else:
         arrays = {name: [value] if _is_scalar(value) else value for name, value in data.items()}
         index = DatasetIndex(len(as_array(*next(iter(arrays.items())))))

@@ -22,34 +22,38 @@ from batchflow_lite.storage.files import replacing
 
 def write_model(model: Any, path: str | os.PathLike[str], fmt: str | None) -> None:
     """Write a model in our own format or, for serving, as `.keras` or a SavedModel."""
-    target, fmt = Path(path).expanduser(), read_format(path, fmt)
+    fmt = _check_target(model, path, fmt)
     if fmt == "bfl":
         archive.write(path, "model", model, VOCABULARY)
-        return
-    if not hasattr(model, "export"):
-        raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(model).__name__}.")
-    if fmt == "saved_model" and target.is_dir() and any(target.iterdir()) and not (target / "saved_model.pb").exists():
-        raise FileExistsError(f"{path} is a folder with other files in it, which a SavedModel would replace.")
-    with replacing(path) as draft:
-        model.export(draft, fmt)
+    else:
+        with replacing(path) as draft:
+            model.export(draft, fmt)
 
 
-def read_format(path: str | os.PathLike[str], fmt: str | None) -> str:
+def _check_target(model: Any, path: str | os.PathLike[str], fmt: str | None) -> str:
+    """Refuse what can be known to fail, and give the format."""
+    target = Path(path).expanduser()
     fmt = fmt or ("keras" if Path(path).suffix == ".keras" else "bfl")
     check_names("format", [fmt], ["bfl", "keras", "saved_model"])
     if (fmt == "keras") != (Path(path).suffix == ".keras"):
         raise ValueError(f"A path ends in .keras if and only if its format is 'keras', but {path} is to be {fmt!r}.")
+    if fmt != "bfl" and not hasattr(model, "export"):
+        raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(model).__name__}.")
+    if fmt != "saved_model" and target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the path of a file.")
+    if target.is_dir() and any(target.iterdir()) and not (target / "saved_model.pb").exists():
+        raise FileExistsError(f"{path} is a folder with other files in it, which a SavedModel would replace.")
     return fmt
 
 
-def read_model(path: str | os.PathLike[str], config: Any, trust: bool) -> Any:
+def read_model(path: str | os.PathLike[str], config: Any, custom_objects: Any, trust: bool) -> Any:
     """The model in a file of our own format, or in a `.keras` file, which may be given a config."""
     if Path(path).suffix == ".keras":
         from batchflow_lite.models.tf import TFModel
 
-        return TFModel.from_keras_file(Path(path).expanduser(), Config(config), trust)
-    if config:
-        raise TypeError(f"{path} holds its model's config, so it takes no other.")
+        return TFModel.from_keras_file(Path(path).expanduser(), Config(config), custom_objects, trust)
+    if config or custom_objects:
+        raise TypeError(f"{path} holds its model's config and classes, so it takes no others.")
     return archive.read(path, "model", VOCABULARY, trust)
 
 
@@ -69,7 +73,7 @@ class SaveModel(Step):
             return batch
 
         if binder.is_fixed(self.path):
-            read_format(state.evaluate(self.path), self.fmt)  # so that a slip does not cost the whole run
+            _check_target(model, state.evaluate(self.path), self.fmt)  # so that a slip does not cost the whole run
             if setting.at_end is not None:  # each save would replace the last, so only the last is made
                 setting.at_end.append(self)
                 return Bound(self, lambda batch: batch, Effects(), is_idle=True)
@@ -84,10 +88,11 @@ class LoadModel(ModelDeclaration):
     name: Any
     path: Any
     config: Any
+    custom_objects: Any
     trust: bool
 
     def obtain(self, name: str, state: State) -> Any:
-        return read_model(state.evaluate(self.path), state.evaluate(self.config), self.trust)
+        return read_model(state.evaluate(self.path), state.evaluate(self.config), self.custom_objects, self.trust)
 
     def __repr__(self) -> str:
         return f"load_model({describe_arguments((self.name, self.path), {})})"

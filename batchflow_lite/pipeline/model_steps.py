@@ -50,7 +50,7 @@ class ModelStep(Step):
         setting.models[name] = model
         named = dict(self.feeds)
         if self.mode == "train":
-            named = setting.state.models.live_feeds(name) | named
+            named = {**getattr(model, "live_feeds", {}), **named}
             setting.trained.append(model)
         use = Effects(writes={("M", id(model))})
         if isinstance(model, FusableModel) and model.exposed:

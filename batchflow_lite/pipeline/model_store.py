@@ -44,26 +44,20 @@ class InitModel(ModelDeclaration):
     def obtain(self, name: str, state: State) -> Any:
         if self.shared:
             return self.shared[0]
-        source, config = state.fixed(self.model, "A model"), self._config(state)
-        if self.live_rate(state) is not None:
-            config.pop(list(_RATE_KEYS), None)
+        source = state.fixed(self.model, "A model")
+        config = Config(self.config if isinstance(self.config, Config) else state.evaluate(self.config))
+        live_rates = [config.pop(key) for key in _RATE_KEYS if not state.binder().is_fixed(config.get(key))]
         if self.mode == "dynamic" and _is_instance(source):
             raise TypeError(
                 f"Each pipeline builds its own 'dynamic' model, but {describe(source)} is built already. "
                 "Pass a function or a class that makes it, or use 'static' to train this one in place."
             )
         model = as_model(source, Config(state.evaluate(config)))
+        if live_rates:
+            model.live_feeds = {"learning_rate": live_rates[0]}
         if self.mode == "static":
             self.shared.append(model)
         return model
-
-    def live_rate(self, state: State) -> Any:
-        """The config's learning rate, if it is an expression that changes from step to step."""
-        rates = self._config(state).get(list(_RATE_KEYS))
-        return next((rate for rate in rates if not state.binder().is_fixed(rate)), None)
-
-    def _config(self, state: State) -> Config:
-        return Config(self.config if isinstance(self.config, Config) else state.evaluate(self.config))
 
     def __repr__(self) -> str:
         return f"init_model({describe_arguments((self.mode, self.model, self.name), {})})"
@@ -130,12 +124,6 @@ class ModelStore:
         self.declarations[name] = declaration
         self.held.pop(name, None)
 
-    def live_feeds(self, name: str) -> dict[str, Any]:
-        """What the model's config adds to the feeds of each training step."""
-        declaration = self.declarations.get(name)
-        rate = declaration.live_rate(self._state) if isinstance(declaration, InitModel) else None
-        return {} if rate is None else {"learning_rate": rate}
-
     def seed(self, seed: int) -> None:
         """Fix the initial weights and random state of models that are not built yet."""
         self._seed = seed
@@ -161,8 +149,8 @@ def as_model(source: Any, config: Config) -> Any:
         if config:
             raise TypeError(f"{describe(source)} is built already, so it cannot take a config.")
         return source
-    if hasattr(source, "get_params") and not inspect.isclass(source):
-        return SklearnModel({**config, "estimator": source})
+    if hasattr(source, "get_params"):
+        return SklearnModel({**config, "estimator": source() if inspect.isclass(source) else source})
     if not callable(source):
         raise TypeError(
             "Expected a class with `train` and `predict`, a Keras model, or a function that returns one, "

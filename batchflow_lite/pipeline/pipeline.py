@@ -141,7 +141,7 @@ class Pipeline(TableChain):
     __rshift__ = __rrshift__ = __rlshift__ = __lshift__
 
     def fit(self, dataset: Dataset | None = None, batch_size: int = _FIT_BATCH_SIZE) -> Self:
-        """A new pipeline whose `encode`, `standardize`, `impute` and `transform` have learnt from this dataset alone."""
+        """A new pipeline whose `encode`, `standardize`, `impute` and `transform` learn from this dataset alone."""
         dataset = self._dataset if dataset is None else dataset
         if not isinstance(dataset, Dataset):
             raise TypeError(f"Expected a Dataset to fit on, such as dataset.train, found {type(dataset).__name__}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
 from batchflow_lite.data.batch import Batch, RunContext
@@ -19,6 +19,10 @@ from batchflow_lite.pipeline.program import Program
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import run_all
 from batchflow_lite.pipeline.validation import Progress, Validator
+
+
+class _Discard(Exception):
+    """Passed to the writers of files, so that they leave the earlier ones in place."""
 
 
 class Visitor(Protocol):
@@ -100,9 +104,8 @@ class Run:
             if batch is None:
                 self._finish()
         except BaseException:
-            with self._files:  # which discards what was written
-                self.abandon(keep_files=False)
-                raise
+            self.abandon(keep_files=False)
+            raise
         return batch
 
     def complete(self) -> None:
@@ -119,8 +122,9 @@ class Run:
             if queue.failed_batch is not None:
                 self.walk.seek(queue.failed_batch + 1 - self.walk.cursor.first_batch)
             self._close_bar(is_complete=False)
-        if keep_files:
-            self._files.close()
+            with suppress(_Discard), self._files:
+                if not keep_files:
+                    raise _Discard
 
     def _take(self) -> Batch | None:
         walk, program = self.walk, self.program

@@ -35,6 +35,9 @@ class Action(Step):
                 return Call(function, self.args, kwargs, kwargs.pop("save_to", None)).bind_as(self, setting)
             if not is_any_action(name):  # another class's action may suit a batch that an earlier step returns
                 raise AttributeError(unknown_action(name, batch_class))
+        source = self.data_source(batch_class)
+        if setting.has_own_data and source is not None and setting.binder().is_fixed(source):
+            return Bound(self, lambda batch: batch, Effects(), is_idle=True)
         if name == "load" and batch_class.load is Batch.load and (load := self._bind_load(setting)):
             return load
 
@@ -57,13 +60,14 @@ class Action(Step):
 
         return Bound(self, run, binder.effects)
 
+    def data_source(self, batch_class: type[Batch]) -> Any:
+        """What a `load` step takes rows from, or else `None`. To a subclass's own `load`, text may mean anything."""
+        source = (self.args[0] if self.args else self.kwargs.get("src")) if self.name == "load" else None
+        return None if isinstance(source, str) and batch_class.load is not Batch.load else source
+
     def _bind_load(self, setting: Setting) -> Bound | None:
         """`load` with its source read and checked before the first batch, if the source is the same for all."""
-        if not setting.binder().is_fixed((self.args, self.kwargs)):
-            return None
-        if setting.has_own_data:
-            return Bound(self, lambda batch: batch, Effects(), is_idle=True)
-        if setting.index is None:
+        if setting.index is None or not setting.binder().is_fixed((self.args, self.kwargs)):
             return None
         args, kwargs = setting.state.fixed((self.args, self.kwargs), "The source")
         columns = load_columns(setting.run, setting.batch_class, setting.index, *args, **kwargs)

@@ -154,13 +154,14 @@ class Dump(Step):
     components: Names | None
 
     def bind(self, setting: Setting) -> Bound:
-        from batchflow_lite.tables.writing import writing
+        from batchflow_lite.tables.writing import Write, writing
 
         path = setting.binder().fixed(self.path, "The path of `dump`")
         fmt = format_of(path, self.fmt)
         if setting.files is None:
             raise TypeError("`dump` writes one file for a whole run, so it needs a run with an end and no checkpoint.")
-        files, opened = setting.files, []
+        files = setting.files
+        opened: list[Write] = []
 
         def run(batch: Batch) -> Batch:
             columns = {name: read_column(batch, name) for name in self.components or batch.components}

@@ -13,12 +13,13 @@ from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor, Walk, read_count
 from batchflow_lite.errors import check_names
-from batchflow_lite.expressions import B, F
+from batchflow_lite.expressions import B, Expression, F
 from batchflow_lite.expressions.names import Variable
 from batchflow_lite.expressions.tree import describe
 from batchflow_lite.models.metrics import ClassificationMetrics, Metrics, RegressionMetrics
-from batchflow_lite.models.protocol import FusableModel
+from batchflow_lite.models.protocol import FusableModel, group
 from batchflow_lite.models.snapshots import restore_weights, weights_of
+from batchflow_lite.pipeline.collect import copy_rows, join_rows
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import is_pipeline
 from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step, Written
@@ -176,7 +177,7 @@ class _Score(Step):
 
     def bind(self, setting: Setting) -> Bound:
         binder = setting.binder()
-        read_result, read_targets = binder.reader(_RESULT), binder.reader(self.targets)
+        read_result, read_targets = binder.reader(_RESULT), binder.reader(group(self.targets, Expression))
 
         def add(batch: Batch) -> Batch:
             result, targets = read_result(batch), read_targets(batch)
@@ -185,7 +186,7 @@ class _Score(Step):
                     raise FloatingPointError(f"The validation loss is {result}. Has this batch a missing value?")
                 self.parts.append((result, len(batch)))
             elif self.kind is None:
-                self.parts.append((np.array(targets), result))
+                self.parts.append(copy_rows((targets, result), len(batch)))
             elif self.parts:
                 self.parts[0].update(self._metrics(targets, result))
             else:
@@ -199,12 +200,14 @@ class _Score(Step):
             raise ValueError("The validation pipeline skipped every batch.")
         if self.kind is not None:
             return float(self.parts[0].evaluate(metric))
-        first, second = zip(*self.parts, strict=True)
-        if self.targets is None:
-            return float(np.average(np.array(first, float), weights=second))
-        return float(metric(np.concatenate(first), np.concatenate(second)))
+        if self.targets is not None:
+            return float(metric(*join_rows(self.parts)))
+        losses, sizes = zip(*self.parts, strict=True)
+        return float(np.average(np.array(losses, float), weights=sizes))
 
     def _metrics(self, targets: Any, result: Any) -> Metrics:
+        if isinstance(result, tuple | dict):
+            raise TypeError("The model has several outputs, so `metric` must be 'loss' or a function of them all.")
         if self.kind is RegressionMetrics:
             return RegressionMetrics(targets, result)
         is_one_hot = np.ndim(targets) > np.ndim(result) and np.shape(targets)[-1] > 1

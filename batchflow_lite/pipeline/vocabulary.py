@@ -131,5 +131,5 @@ VOCABULARY = Vocabulary(
         ),
     },
     constants=_CONSTANTS,
-    refused=dict.fromkeys((Dataset, State), "and a saved file holds no data. Pass what it needs as an argument."),
+    objection=lambda value: "a Dataset or a pipeline" if isinstance(value, Dataset | State) else None,
 )

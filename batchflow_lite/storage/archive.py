@@ -24,6 +24,8 @@ def write(path: str | os.PathLike[str], holds: str, value: Any, vocabulary: Voca
     """Write a value in one atomic step. `holds` says what it is, such as `'pipeline'`."""
     encoder = Encoder(vocabulary)
     tree = encoder.encode(value)
+    for array in encoder.arrays:
+        _refuse(array, vocabulary, "A step, a variable or the config")
     code = sorted({_name_of(each) for each in encoder.foreign})
     document = {"format": FORMAT, "version": VERSION, "holds": holds, "code": code, "value": tree}
     pickled = _pickle(encoder.foreign, vocabulary) if encoder.foreign else None
@@ -89,9 +91,7 @@ def _pickle(objects: Sequence[Any], vocabulary: Vocabulary) -> bytes:
 
     class Pickler(dill.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> None:
-            for kind, reason in vocabulary.refused.items():
-                if isinstance(value, kind):
-                    raise TypeError(f"it refers to a {kind.__name__}, {reason}")
+            _refuse(value, vocabulary, "it")
 
     def dump(value: Any) -> bytes:
         stream = io.BytesIO()
@@ -108,6 +108,13 @@ def _pickle(objects: Sequence[Any], vocabulary: Vocabulary) -> bytes:
             except Exception as error:
                 raise TypeError(f"Cannot save {_name_of(each)}: {error}") from error
         raise
+
+
+def _refuse(value: Any, vocabulary: Vocabulary, holder: str) -> None:
+    if (found := vocabulary.objection(value)) is not None:
+        raise TypeError(
+            f"{holder} refers to {found}, and a saved file holds no data. Keep only what it needs, such as a mean."
+        )
 
 
 def _name_of(value: Any) -> str:

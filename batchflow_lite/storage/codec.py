@@ -37,8 +37,8 @@ class Vocabulary:
 
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
-    #: Classes that must never be stored, even inside users' objects, each with the reason.
-    refused: Mapping[type, str] = field(default_factory=dict)
+    #: What a value is, if it must not be stored, even inside users' objects.
+    objection: Callable[[Any], str | None] = lambda value: None
 
 
 class Encoder:

@@ -24,7 +24,7 @@ def key_of(value: Any, is_numeric: bool) -> str:
         try:
             value = float(value) if is_numeric else value
         except ValueError:
-            return value
+            return str(value)
     if isinstance(value, float | np.floating):  # in few enough digits for float32 and float64 to agree
         return str(int(value)) if float(value).is_integer() else f"{value:.7g}"
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", str(value)).casefold()).strip()
@@ -69,7 +69,7 @@ class Encoding:
         labels = [label for label, count in counter.counts().items() if count >= (min_count or 0)]
         if method == "onehot" and len(labels) > MOST_ONE_HOT:
             raise ValueError(
-                f"The column {name!r} has {len(labels):,} categories, and one-hot rows are limited to {MOST_ONE_HOT:,}. "
+                f"The column {name!r} has {len(labels):,} categories, over the limit of {MOST_ONE_HOT:,} for one-hot. "
                 "Pool rare ones with min_count=, or use method='ordinal'."
             )
         return cls(labels, min_count is not None, method == "onehot")

@@ -120,7 +120,7 @@ def _read_header(start: list[Row], path: Path, options: ReadOptions) -> list[str
             if count >= sorted(filled)[len(filled) // 2] and count > filled[0]
         )
         raise TableError(
-            f"{path}, row {number}: {' '.join(filter(None, names))!r} looks like a title, not the names of the columns. "
+            f"{path}, row {number}: {' '.join(filter(None, names))!r} looks like a title, not the header. "
             f"If the header is row {header}, give skip={header - 1}."
         )
     if options.header is None and data and _is_data(names, [cells for _, cells in data]):
@@ -152,8 +152,9 @@ def _fit(rows: Iterator[Row], names: list[str], path: Path, pads: bool) -> Itera
             if _width(cells) > width or (len(cells) < width and not pads):
                 raise TableError(
                     f"{path}, row {number}: expected {width} cells, as in the header, but found {_width(cells)}: "
-                    f"{cells[: _width(cells)][:12]}. A value with a separator in it needs quotes. Leave out a title with "
-                    f"skip=, a note at the end with skip_footer=, or this row with skip_rows=[{number}]."
+                    f"{cells[: _width(cells)][:12]}. A value with a separator in it needs quotes. "
+                    "Leave out a title with skip=, a note at the end with skip_footer=, "
+                    f"or this row with skip_rows=[{number}]."
                 )
             row = number, (cells + [""] * width)[:width]
         for place in unnamed:

@@ -37,7 +37,7 @@ def survey(chunks: Iterable[Chunk], options: ReadOptions, source: str) -> dict[s
     check_names(f"column of {source}", [*wanted, *options.types], columns)
     check_names(f"column of {source}", () if isinstance(options.dropna, bool) else options.dropna, wanted)
     if options.skip_footer is None and last.untyped and rows > 2:
-        _refuse_footer(last, list(columns.values()), rows)
+        _refuse_footer(last, list(columns.values()))
 
     seen = sum((each.counts for each in columns.values()), Counter[str]())
     dots_may_group = bool(seen["decimal comma"]) or (last.delimiter == ";" and not seen["decimal point"])
@@ -184,11 +184,15 @@ class ColumnSurvey:
             raise self._problem("grouped", f"can be read in two ways. {advice}")
 
     def _remedy(self, row: int, value: str) -> str:
-        if not re.search(r"\d", value) and row == self._first_row:
+        if row == self._first_row and self.counts["not number"] <= 2 and not re.match(r"\W*\d", value):
             return f"If this row holds units, give skip_rows=[{row}]; if it is the header, skip={row - 1}."
         bare = re.sub(r"^[^\d.,+-]+|[^\d.,]+$", "", value)
         signs = "".join(dict.fromkeys(value.replace(bare, "").replace(" ", "")))
-        hints = [f"strip={signs!r}"] if bare and signs and (len(signs) == 1 or self.counts["not number"] > 1) else []
+        hints = (
+            [f"strip={signs!r}"]
+            if bare and signs and (not signs.isalpha() or self.counts["not number"] > self.counts["number"])
+            else []
+        )
         if re.fullmatch(r"-?\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", bare) and not self.counts["decimal comma"]:
             hints.append("thousands=','" if "." in bare else "thousands=',' (or decimal=',' for a fraction)")
         elif re.fullmatch(r"-?[\d.\s']*\d,\d+|-?\d+([.\s']\d{3})+", bare):
@@ -197,6 +201,8 @@ class ColumnSurvey:
             ]
         if hints:
             return f"Give {' and '.join(hints)}."
+        if self.counts["not number"] > self.counts["filled"] // 10 + 2:
+            return "The column mixes numbers and text."
         return f"Mend it, count it as missing with missing=[{value!r}], or leave its row out with skip_rows=[{row}]."
 
     def _date_order(self) -> str:
@@ -211,18 +217,17 @@ class ColumnSurvey:
 
     def _problem(self, kind: str, text: str) -> TableError:
         source, row, value = self._examples[kind]
-        more = f" {self.counts[kind]} rows are like it." if self.counts[kind] > 1 else ""
+        more = f" {self.counts[kind]} rows have such a value." if self.counts[kind] > 1 else ""
         return TableError(f"{source}, column {self.name!r}, row {row}: {value[:80]!r} {text}{more}")
 
 
-def _refuse_footer(chunk: Chunk, columns: list[ColumnSurvey], rows: int) -> None:
+def _refuse_footer(chunk: Chunk, columns: list[ColumnSurvey]) -> None:
     cells = {name: chunk.columns[name][-1].as_py().strip() for name in chunk.columns if name in chunk.untyped}
     filled = [cell for cell in cells.values() if cell]
     sums = [each for each in columns if cells.get(each.name) and each.last and each.counts["number"] > 3]
     adds_up = [bool(np.isclose(2 * each.last, each.total, rtol=1e-6, atol=0)) for each in sums]
     is_sum = bool(adds_up) and all(adds_up) and (len(adds_up) > 1 or len(filled) < len(cells))
-    first = columns[0].counts
-    is_note = len(cells) > 2 and filled == list(cells.values())[:1] and " " in filled[0] and first["filled"] == rows
+    is_note = len(cells) > 2 and filled == list(cells.values())[:1] and " " in filled[0]
     if is_sum or is_note or (filled and _TOTAL.fullmatch(filled[0])):
         raise TableError(
             f"{chunk.source}, row {chunk.rows[-1]}: {filled[:12]} looks like a row of totals or a note, not data. "

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import keras
 import numpy as np
 import pytest
 
@@ -95,6 +96,21 @@ def test_after_resuming_a_worse_score_leaves_the_earlier_best_weights(tmp_path):
         assert len(resumed.v("loss")) == 6 * 5
 
 
+def regularized():
+    return keras.Sequential([keras.layers.Dense(1, kernel_regularizer="l2")])
+
+
+def test_the_rate_of_a_compiled_model_is_compared_too(tmp_path):
+    def run(rate):
+        network = linear()
+        network.compile(keras.optimizers.SGD(rate), "mse")
+        return training(table(), network, mode="static").run(10, checkpoint=tmp_path)
+
+    run(0.25)
+    with pytest.raises(ValueError, match="learning_rate is 0.25 there and 0.5 here"):
+        run(0.5)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("checkpoints")
@@ -112,6 +128,7 @@ def folder(tmp_path_factory):
         ({}, {"shuffle": 1}, "seed is 0 there and 1 here"),
         ({}, {"n_epochs": 1}, "at step 10, past this run's 5 steps"),
         ({"network": lambda: dense(2)}, {}, "model 'net': layer 0/units is 1 there and 2 here"),
+        ({"network": regularized}, {}, "kernel_regularizer/class_name is None there and 'L2' here"),
         ({"loss": "mae"}, {}, "loss is 'mse' there and 'mae' here"),
         ({"optimizer": "SGD"}, {}, "'Adam' there and 'SGD' here"),
     ],

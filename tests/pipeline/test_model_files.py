@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from batchflow_lite import B, F, I, Pipeline, UntrustedFileError
+from batchflow_lite import B, F, I, Pipeline, UntrustedFileError, V
 from batchflow_lite.models.tf import TFModel
 from tests.support import assert_close, assert_same, dense, linear, noisy, state_of, table, training, values
 
@@ -90,7 +90,7 @@ class Forgetful(Scale):
 class Wrapper(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.parts = [layers.Dense(2), Scale(3.0), layers.Dense(1)]
+        self.parts = [layers.Dense(2, name="base"), Scale(3.0), layers.Dense(1)]
 
     def call(self, inputs):
         for part in self.parts:
@@ -121,7 +121,7 @@ def test_users_own_layers_load_with_trust(tmp_path, network):
 
 
 def test_a_model_that_would_load_differently_is_not_saved(tmp_path):
-    with pytest.raises(TypeError, match=r"(?s)get_config.*Forgetful.*predicts other values"):
+    with pytest.raises(TypeError, match=r"(?s)Forgetful.*get_config.*predicts other values"):
         training(DATA, lambda: dense(1, Forgetful(2.0))).run(30).save_model_now("net", tmp_path / "net")
     assert not list(tmp_path.iterdir())
 
@@ -134,8 +134,40 @@ def test_adapted_layers_keep_their_state(tmp_path):
     assert_same(reloaded(tmp_path / "net").predict(X), pipeline.m("net").predict(X))
 
 
-def test_a_bad_format_is_refused_before_training(tmp_path):
-    pipeline = training(DATA, linear).save_model("net", tmp_path / "net", fmt="savedmodel")
-    with pytest.raises(KeyError, match="Did you mean 'saved_model'"):
+@pytest.mark.parametrize(("fmt", "message"), [("savedmodel", "Did you mean 'saved_model'"), (None, "is a folder")])
+def test_a_bad_target_is_refused_before_training(tmp_path, fmt, message):
+    pipeline = training(DATA, linear).save_model("net", tmp_path, fmt)
+    with pytest.raises((KeyError, OSError), match=message):
         pipeline.run(10)
     assert pipeline.v("loss") is None
+
+
+def test_a_subclassed_model_keeps_its_frozen_layers_and_precision(tmp_path):
+    pipeline = training(DATA, Wrapper, {"frozen": "base", "mixed_precision": "bfloat16"}).run(30)
+    pipeline.save_model_now("net", tmp_path / "net")
+    model = reloaded(tmp_path / "net", trust=True)
+    for each in (model, pipeline.m("net")):
+        each.train(X, Y)
+    assert_same(model.get_weights(), pipeline.m("net").get_weights())
+    assert model.model.parts[0].compute_dtype == "bfloat16"
+
+
+def test_a_learning_rate_expression_and_compiled_metrics_stay_with_the_model(tmp_path):
+    network = linear()
+    network.compile(loss="mse", metrics=["mae"])
+    training(DATA, network, {"optimizer/lr": 1 - I("ratio")}, "static").save_model("net", tmp_path / "net").run(15)
+    pipeline = DATA.p.load_model("net", tmp_path / "net").init_variable("rates")
+    pipeline = pipeline.train_model("net", B.x, B.y, fetches="learning_rate", save_to=V("rates", "a")).run(15)
+    assert pipeline.v("rates") == [0.5, 0]
+    error, predictions = pipeline.m("net").predict(X, Y, fetches=["mae", "predictions"])
+    assert error == pytest.approx(np.abs(predictions[:, 0] - Y).mean(), 1e-5)
+
+
+def test_a_keras_file_takes_custom_objects_and_has_no_settings_that_were_overridden(tmp_path):
+    network = dense(1, Scale(2.0))
+    network.compile("sgd", "huber")
+    training(DATA, network, mode="static").save_model("net", tmp_path / "net.keras").run(30)
+    model = reloaded(tmp_path / "net.keras", custom_objects={"Scale": Scale})
+    assert_close(model.predict(X), network(X))
+    assert network.get_compile_config()["loss"] == "huber"
+    assert not model.model.compiled

@@ -140,3 +140,17 @@ def test_a_missing_value_in_validation_is_an_error_with_its_ids():
     other = Dataset.from_arrays(x=X, y=np.where(np.arange(23) == 21, np.nan, Y))
     with pytest.raises(FloatingPointError, match=r"(?s)validation loss is nan.*ids \[20, 21, 22\]"):
         validated(other=other.p).run(10)
+
+
+def test_a_function_gets_each_of_several_outputs_whole():
+    def network():
+        inputs = keras.Input((3,))
+        return keras.Model(inputs, [keras.layers.Dense(1)(inputs), keras.layers.Dense(1)(inputs)])
+
+    seen = []
+    pipeline = TRAIN.p.init_model("dynamic", network, "net", {"loss": "mse"}).train_model("net", B.x, [B.y, B.label])
+    pipeline = pipeline.validate_model("net", HELD_OUT, metric=lambda *pair: seen.append(pair) or 0, maximize=True).run(
+        10
+    )
+    assert_same(seen[0][0], (Y, LABEL))
+    assert_close(seen[0][1], pipeline.m("net").predict(X))

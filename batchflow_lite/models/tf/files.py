@@ -16,7 +16,7 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.models.tf.feeds import fill
-from batchflow_lite.models.tf.parts import Parts
+from batchflow_lite.models.tf.parts import Parts, in_precision, layers_in
 from batchflow_lite.models.tf.settings import KEYS
 from batchflow_lite.models.tf.states import get_state
 from batchflow_lite.models.tf.step import prepare
@@ -36,21 +36,47 @@ def take_apart(parts: Parts) -> dict[str, Any]:
         content = path.read_bytes()
 
     config = Config({key: parts.config[key] for key in KEYS if key in parts.config})
-    config.pop(["frozen", "mixed_precision"], None)  # the layers carry these
+    config.pop(["frozen", "mixed_precision"], None)  # these are for making layers, and go with the network
     config.update(loss=parts.loss, loss_weights=parts.loss_weights)
     if config.get("optimizer") is None:
         config["optimizer"] = getattr(network, "optimizer", None)
     if parts.chosen_inputs is not None:
         config["initial_block/inputs"] = parts.chosen_inputs
     state = {key: value for key, value in get_state(parts).items() if key != "weights"}
-    return {"network": content, "custom": custom, "config": _as_plain(config), "state": state}
+    fields = {
+        "content": content,
+        "custom": custom,
+        # A `.keras` file lacks these two for the layers that a subclassed model makes itself.
+        "precision": parts.precision,
+        "trainable": [layer.trainable for layer in layers_in(network)],
+        "metrics": _compiled_metrics(network),
+    }
+    return {"network": fields, "config": _as_plain(config), "state": state}
 
 
-def read_network(content: bytes, custom: Mapping[str, Any]) -> keras.Model:
-    with tempfile.TemporaryDirectory() as folder:
+def read_network(
+    content: bytes, custom: Mapping[str, Any], precision: Any, trainable: list[bool], metrics: str
+) -> keras.Model:
+    with tempfile.TemporaryDirectory() as folder, in_precision(precision):
         path = Path(folder, "network.keras")
         path.write_bytes(content)
-        return keras.saving.load_model(path, dict(custom), compile=False, safe_mode=True)
+        network = keras.saving.load_model(path, dict(custom), compile=False, safe_mode=True)
+    for layer, is_trainable in zip(layers_in(network), trainable, strict=True):
+        layer.trainable = is_trainable
+    if json.loads(metrics):
+        network.compile(None, **keras.saving.deserialize_keras_object(json.loads(metrics), safe_mode=True))
+    return network
+
+
+def _compiled_metrics(network: keras.Model) -> str:
+    """The metrics of the network's `compile`, as JSON, unless they are users' own."""
+    config = network.get_compile_config() if network.compiled else {}
+    metrics = {key: config[key] for key in ("metrics", "weighted_metrics") if config.get(key)}
+    try:
+        keras.saving.deserialize_keras_object(metrics, safe_mode=True)
+    except (TypeError, ValueError):
+        metrics = {}
+    return json.dumps(metrics)
 
 
 def read_config(value: Any) -> Any:
@@ -59,13 +85,19 @@ def read_config(value: Any) -> Any:
     return _map_parts(read_config, value)
 
 
-def read_keras(path: Path, trust: bool) -> keras.Model:
+def read_keras(path: Path, custom_objects: Any, trust: bool) -> keras.Model:
     """The model in a `.keras` file."""
-    return keras.saving.load_model(path, safe_mode=not trust)
+    return keras.saving.load_model(path, custom_objects, safe_mode=not trust)
 
 
 def export_keras(parts: Parts, path: Path) -> None:
-    _save_checked(parts, path, _users_objects(_built_network(parts)), safe_mode=False)
+    network = _built_network(parts)
+    if any(parts.config.get(key) is not None for key in ("loss", "optimizer")):
+        vars(network)["get_compile_config"] = dict  # it was not trained as it was compiled
+    try:
+        _save_checked(parts, path, _users_objects(network), safe_mode=False)
+    finally:
+        vars(network).pop("get_compile_config", None)
 
 
 def export_saved_model(parts: Parts, path: Path) -> None:
@@ -86,7 +118,8 @@ def _save_checked(parts: Parts, path: Path, custom: dict[str, Any], safe_mode: b
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*includes a `lambda`")
             keras.saving.save_model(parts.network, path)
-        copy = keras.saving.load_model(path, custom, compile=False, safe_mode=safe_mode)
+        with in_precision(parts.precision):
+            copy = keras.saving.load_model(path, custom, compile=False, safe_mode=safe_mode)
         sample = _sample(parts) if custom else None  # Keras's own layers lose no argument
         outputs = [] if sample is None else [keras.tree.flatten(each(sample)) for each in (parts.network, copy)]
         if outputs and not all(np.allclose(a, b, atol=1e-5, equal_nan=True) for a, b in zip(*outputs, strict=True)):
@@ -94,9 +127,13 @@ def _save_checked(parts: Parts, path: Path, custom: dict[str, Any], safe_mode: b
     except OSError:
         raise
     except Exception as error:
-        advice = f" Check that `get_config` returns every argument of `__init__` in: {', '.join(sorted(custom))}."
+        advice = (
+            f" In {', '.join(sorted(custom))}: `__init__` must take **kwargs and pass them to `super().__init__`, "
+            "and `get_config` must return its other arguments."
+        )
+        cause = str(error).strip().splitlines()[-1]
         raise TypeError(
-            f"The model would not load again, so it was not saved.{advice if custom else ''} The cause: {error}"
+            f"The model would not load again, so it was not saved.{advice if custom else ''} The cause: {cause}"
         ) from error
 
 

@@ -18,7 +18,7 @@ from batchflow_lite.models.tf.parts import Parts
 from batchflow_lite.models.tf.settings import BLOCKS, WatchedConfig
 from batchflow_lite.models.tf.window import TFWindow
 
-_OWN_ATTRIBUTES = ("config", "_parts", "_compiler", "exposed", "waiting")
+_OWN_ATTRIBUTES = ("config", "_parts", "_compiler", "exposed", "waiting", "live_feeds")
 
 
 class TFModel(FusableModel):
@@ -100,7 +100,8 @@ class TFModel(FusableModel):
 
     def fingerprint(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to be this model's."""
-        return states.fingerprint(self._parts)
+        facts = states.fingerprint(self._parts)
+        return facts and facts | {name: repr(each) for name, each in self.live_feeds.items()}
 
     def export(self, path: Path, fmt: str) -> None:
         """Write the network alone, as `'keras'` or `'saved_model'`."""
@@ -113,22 +114,28 @@ class TFModel(FusableModel):
         own = {name for base in type(self).__mro__ if base not in TFModel.__mro__ for name in vars(base)}
         has_behaviour = bool(own & {"train", "predict"})
         added = {name: value for name, value in vars(self).items() if has_behaviour and name not in _OWN_ATTRIBUTES}
-        return {"kind": type(self) if has_behaviour else None, "attributes": added, **files.take_apart(self._parts)}
+        return {
+            "kind": type(self) if has_behaviour else None,
+            "attributes": added,
+            "live_feeds": dict(self.live_feeds),
+            **files.take_apart(self._parts),
+        }
 
     @classmethod
-    def from_fields(cls, attributes: Any, network: bytes, custom: Any, config: Any, state: Any) -> Self:
+    def from_fields(cls, attributes: Any, live_feeds: Any, network: Any, config: Any, state: Any) -> Self:
         """The reverse of `to_fields`."""
         model = object.__new__(cls)
-        model._set_up(Config(files.read_config(config)), files.read_network(network, custom))
+        model._set_up(Config(files.read_config(config)), files.read_network(**network))
+        model.live_feeds, model._parts.precision = live_feeds, network["precision"]
         model.set_state(state)
         if cls is not TFModel:
             vars(model).update(attributes)
         return model
 
     @classmethod
-    def from_keras_file(cls, path: Path, config: Config, trust: bool) -> Self:
+    def from_keras_file(cls, path: Path, config: Config, custom_objects: Any, trust: bool) -> Self:
         """The model in a `.keras` file, with its `compile` settings wherever the config names none."""
-        model = cls(config, files.read_keras(path, trust))
+        model = cls(config, files.read_keras(path, custom_objects, trust))
         model.exposed = False
         return model
 

@@ -42,11 +42,14 @@ class Parts:
         self.operations = read_operations(config.get("predictions"), config.get("output"))
         self.seed: int | None = None
         self.source = source
+        self.precision = config.get("mixed_precision")
         self._assemble = assemble
         self.chosen_inputs = config.get("initial_block/inputs")
         self._network: keras.Model | None = None
         self._optimizer: keras.optimizers.Optimizer | None = None
         self._compiled_with: Any = None
+        #: The optimizer's settings before any step or checkpoint changed its rate.
+        self.optimizer_settings: dict[str, Any] = {}
         #: The weights that the optimizer has slots for.
         self.optimized: list[Any] = []
         #: The first feeds that the network was given.
@@ -100,6 +103,7 @@ class Parts:
                 optimizer: Any = make_optimizer(self.config, self.network)
                 if optimizer.built and self.optimized:  # the network's own, whose slots are for other weights
                     optimizer = type(optimizer).from_config(optimizer.get_config())
+                self.optimizer_settings = {"class": type(optimizer).__name__, **optimizer.get_config()}
                 if not optimizer.built:
                     optimizer.build(weights)
             self._optimizer, self.optimized = optimizer, weights
@@ -204,26 +208,32 @@ class Parts:
     @contextmanager
     def _building(self, stage: str) -> Iterator[None]:
         """Seed Keras and set its precision for the making of layers, and put both back afterwards."""
-        precision = self.config.get("mixed_precision")
-        check_names("mixed precision", [precision] if precision else [], _POLICIES)
-        state, policy = random.getstate(), keras.config.dtype_policy()
+        state = random.getstate()
         if self.seed is not None:
             random.seed(derive_seed(self.seed, stage))  # Keras draws its layers' default seeds from here
-        keras.config.set_dtype_policy(_POLICIES[precision] if precision else policy)
         try:
-            with explaining_tensorflow_1():
+            with in_precision(self.precision), explaining_tensorflow_1():
                 yield
         finally:
-            keras.config.set_dtype_policy(policy)
             if self.seed is not None:
                 random.setstate(state)
 
 
-def layers_in(layer: keras.Layer) -> Iterator[keras.Layer]:
-    """The layers of a model, those of models nested in it too."""
-    for child in getattr(layer, "layers", ()):
-        yield child
-        yield from layers_in(child)
+@contextmanager
+def in_precision(precision: Any) -> Iterator[None]:
+    """Have new layers take the `mixed_precision` of a config."""
+    check_names("mixed precision", [precision] if precision else [], _POLICIES)
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(_POLICIES[precision] if precision else policy)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+
+
+def layers_in(network: keras.Model) -> list[keras.Layer]:
+    """The layers of a model at any depth, each before those inside it."""
+    return [each for each in network._flatten_layers(False) if not isinstance(each, keras.layers.InputLayer)]
 
 
 def _first_layer(network: keras.Model | None) -> keras.Layer | None:

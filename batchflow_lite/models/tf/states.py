@@ -13,6 +13,8 @@ from batchflow_lite.models.tf.parts import Parts, layers_in
 from batchflow_lite.models.tf.settings import KEYS
 
 _PLAIN = (str, int, float, bool, type(None))
+#: Parts of Keras configs that differ between two makings of one model.
+_INCIDENTAL = ("name", "shared_object_id", "build_config", "module", "registered_name")
 
 
 def get_state(parts: Parts) -> dict[str, Any]:
@@ -66,25 +68,25 @@ def fingerprint(parts: Parts) -> dict[str, Any]:
     settings = {key: parts.config.get(key) for key in KEYS if key not in ("output", "predictions")}
     for key, value in (settings | {"loss": parts.loss}).items():
         facts |= _describe(key, value)
-    return facts | {"optimizer class": type(parts.optimizer).__name__}
+    _ = parts.optimizer
+    return facts | _describe("the optimizer's settings", parts.optimizer_settings)
 
 
 def _describe(label: str, value: Any) -> dict[str, Any]:
     if isinstance(value, _PLAIN):
         return {label: value}
     if isinstance(value, Mapping | list | tuple):
-        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+        is_keras_config = isinstance(value, dict)  # a `Config` is the user's, and its names are meant
+        pairs: Any = value.items() if isinstance(value, Mapping) else enumerate(value)
+        pairs = [pair for pair in pairs if not (is_keras_config and pair[0] in _INCIDENTAL)]
         return {name: each for key, part in pairs for name, each in _describe(f"{label}/{key}", part).items()}
     facts = {label: getattr(value, "__name__", type(value).__name__)}
     # The configs of users' layers may fail or vary, and a nested model is described through its layers.
     is_stable = type(value).__module__.startswith("keras.") and not isinstance(value, keras.Model | keras.layers.Lambda)
-    for key, option in value.get_config().items() if is_stable and hasattr(value, "get_config") else ():
-        if key != "name" and isinstance(option, (*_PLAIN, tuple)):
-            facts[f"{label}/{key}"] = option
-    return facts
+    return facts | _describe(label, value.get_config()) if is_stable and hasattr(value, "get_config") else facts
 
 
 def _random_state(network: keras.Model) -> list[Any]:
     """The seed generators' variables, which `.keras` files leave out."""
-    weights = set(map(id, network.weights))
-    return [variable for variable in network.variables if id(variable) not in weights]
+    others = set(map(id, [*network.weights, *network.metrics_variables]))
+    return [variable for variable in network.variables if id(variable) not in others]

@@ -1,0 +1,271 @@
+"""Tables as people save them give the clean table, or an error that names the cause and its remedy."""
+
+import datetime
+import json
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from batchflow_lite import B, Batch, Dataset, TableError
+from batchflow_lite.tables import chunks, reading
+from tests.support import assert_same
+
+HEADER = ["model", "price", "Fuel Type", "size", "sold"]
+ROWS = [
+    ["Golf", "12990", "Petrol", "1.5", "2024-01-02"],
+    ["Polo, GTI", "950", "Diesel", "2", "2024-02-01"],
+    ["Škoda", "25000", "", "0.999", "2024-03-04"],
+    ["NA", "8400", "Petrol", "", "2024-11-12"],
+    ["Up", "7210", "Petrol", "1.25", "2024-05-06"],
+]
+CLEAN = {
+    "model": np.array([row[0] for row in ROWS], object),
+    "price": np.array([12990, 950, 25000, 8400, 7210]),
+    "Fuel Type": np.array([row[2] or None for row in ROWS], object),
+    "size": np.array([1.5, 2, 0.999, np.nan, 1.25]),
+    "sold": np.array([row[4] for row in ROWS], "datetime64[us]"),
+}
+
+
+def text(rows=ROWS, header=HEADER, separator=",", end="\n", pad="", **changes):
+    """A CSV file's text. `changes` are functions of a column's cells, by its name."""
+    rows = [
+        [changes[name](cell) if name in changes and cell else cell for name, cell in zip(HEADER, row, strict=False)]
+        + row[5:]
+        for row in rows
+    ]
+    quoted = [
+        [f'"{cell}"' if separator in cell else cell for cell in row] for row in [header, *rows] if row is not None
+    ]
+    return "".join(separator.join(pad + cell + pad for cell in row) + end for row in quoted)
+
+
+def columns_of(dataset):
+    return dataset.p.collect({name: B(name) for name in dataset.columns}, batch_size=2, shuffle=True)
+
+
+def assert_clean(dataset):
+    found = columns_of(dataset)
+    assert_same(found, CLEAN)
+    assert [each.dtype for each in found.values()] == [each.dtype for each in CLEAN.values()]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(content, name="cars.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return Dataset.from_table(tmp_path / name, **options)
+
+    return write_and_read
+
+
+SAME = {
+    "clean": text(),
+    "semicolons": text(separator=";"),
+    "tabs": text(separator="\t"),
+    "byte-order mark": "\ufeff" + text(),
+    "CRLF": text(end="\r\n"),
+    "mixed line ends": text().replace("\n", "\r\n", 2),
+    "no last line end": text().rstrip(),
+    "spaces": text(pad=" "),
+    "blank rows": "\n" + text(end="\n  \n\n"),
+    "rows of bare separators": ",,,,\n" + text(end="\n,,,,\n") + ",,\n",
+    "trailing separator": text(end=",\n"),
+    "trailing separator under the header": text(end=",\n").replace(",\n", "\n", 1),
+    "missing as a word": text().replace("Petrol,,", "Petrol,N/A,"),
+}
+
+
+@pytest.mark.parametrize("content", SAME.values(), ids=SAME)
+def test_the_same_result_as_the_clean_file(read, content):
+    assert_clean(read(content))
+
+
+def comma(cell):
+    return cell.replace(".", ",")
+
+
+def grouped(mark):
+    return lambda cell: f"{int(cell):,}".replace(",", mark)
+
+
+def day_first(cell):
+    return "/".join(cell.split("-")[::-1])
+
+
+MENDED = {
+    "title": ("Cars, 2024\n\n" + text(), "row 1.*title.*skip=2", {"skip": 2}),
+    "padded title": ("Cars,,,,\n,,,,\n" + text(), "title.*skip=2", {"skip": 2}),
+    "title over semicolons": ("Cars, all of them\n" + text(separator=";"), "title.*skip=1", {"skip": 1}),
+    "no header": (text(header=None), r"looks like data.*header=\[", {"header": HEADER}),
+    "units": (
+        text([["", "GBP", "", "litres", ""], *ROWS]),
+        r"'price', row 2: 'GBP'.*skip_rows=\[2\]",
+        {"skip_rows": [2]},
+    ),
+    "totals": (text([*ROWS, ["Total", "1", "", "", ""]]), "row 7.*skip_footer=1", {"skip_footer": 1}),
+    "totals with no label": (text([*ROWS, ["", "54550", "", "", ""]]), "row 7.*skip_footer=1", {"skip_footer": 1}),
+    "note": (text() + "Source: a survey\n", "row 7.*skip_footer=", {"skip_footer": 1}),
+    "padded note": (text() + "Source: a survey,,,,\n", "row 7.*skip_footer=1", {"skip_footer": 1}),
+    "decimal commas": (text(separator=";", size=comma), "'size', row 2: '1,5'.*decimal=','", {"decimal": ","}),
+    "thousands commas": (text(price=grouped(",")), "'price', row 2: '12,990'.*thousands=','", {"thousands": ","}),
+    "thousands spaces": (text(price=grouped("\u202f")), "'price', row 2.*thousands=", {"thousands": " "}),
+    "thousands dots": (
+        text(separator=";", price=grouped("."), size=comma),
+        "'price', row 2: '12.990' can be read in two ways.*thousands='.'",
+        {"thousands": ".", "decimal": ","},
+    ),
+    "currency": (text(price=lambda cell: f"£{int(cell):,}"), "'£12,990'.*strip='£'", {"strip": "£", "thousands": ","}),
+    "Windows encoding": (text().encode("cp1252"), "not UTF-8.*encoding='cp1252'", {"encoding": "cp1252"}),
+    "UTF-16": (text().encode("utf-16"), "encoding='utf-16'", {"encoding": "utf-16"}),
+    "ambiguous dates": (text(sold=day_first), "'sold', row 2: '02/01/2024'.*date_format=", {"date_format": "%d/%m/%Y"}),
+    "a word for missing": (text().replace("Petrol,,", "Petrol,?,"), r"row 5: '\?'.*missing=\['\?'\]", {"missing": "?"}),
+}
+
+
+@pytest.mark.parametrize(("content", "message", "remedy"), MENDED.values(), ids=MENDED)
+def test_an_error_names_the_cause_and_the_option_that_mends_it(read, content, message, remedy):
+    with pytest.raises(TableError, match=f"cars.csv.*{message}"):
+        read(content)
+    assert_clean(read(content, **remedy))
+
+
+@pytest.mark.parametrize("options", [{"decimal": ","}, {"columns": ["price"]}])
+def test_a_dot_beside_decimal_commas_is_never_a_decimal_point(read, options):
+    with pytest.raises(TableError, match="'12.990'.*thousands='.'"):
+        read("price;size\n12.990;1,5\n25.125;2\n", **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (text().replace("\nUp,7210", "\n\nUp,about 52"), "cars.csv, column 'price', row 7: 'about 52' is not a number"),
+        (text().replace("8400", '"£8,000"'), "cars.csv, column 'price', row 5: '£8,000' is not a number"),
+        ("", "cars.csv is empty"),
+        (" \n,,\n", "cars.csv is empty"),
+        ("a,b\n", "cars.csv has no rows"),
+        (text().replace("Golf", "Golf, SE"), "row 2: expected 5 cells.*found 6"),
+        (text()[:-20], "row 6: expected 5 cells"),
+        (text().replace("2024-03", '"2024-03'), "row 4: a quote is opened and never closed"),
+        (text().replace("size", "price"), "2 columns called 'price'"),
+        (text().replace("11-12", "13-12"), "row 5: '2024-13-12' is not a date"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(read, content, message):
+    with pytest.raises(TableError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["00501", "10001"], {}, ["00501", "10001"]),
+        (["12345678901234567890", "1"], {}, ["12345678901234567890", "1"]),
+        (["9007199254740993", "-1", "+2"], {}, [9007199254740993, -1, 2]),
+        (["1e3", ".5", "\N{MINUS SIGN}2.", "inf"], {}, [1000.0, 0.5, -2.0, np.inf]),
+        (["51.507", "48.850"], {}, [51.507, 48.85]),
+        (["TRUE", "false"], {}, [True, False]),
+        (["208", "308", "RCZ"], {"types": {"x": str}}, ["208", "308", "RCZ"]),
+        (["007", "8"], {"types": {"x": int}}, [7, 8]),
+        (["13/01/2024", "02/01/2024"], {}, [datetime.datetime(2024, 1, 13), datetime.datetime(2024, 1, 2)]),
+        (["2024-01-02T03:00:00+02:00"], {}, [datetime.datetime(2024, 1, 2, 1)]),
+    ],
+)
+def test_types(read, cells, options, expected):
+    found = read("x,y\n" + "".join(f"{cell},a\n" for cell in cells), **options).p.collect(B.x).tolist()
+    assert repr(found) == repr(expected)
+
+
+def test_every_format_and_table_library_gives_the_same_columns(tmp_path):
+    frame = pd.DataFrame(CLEAN)
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    frame.to_csv(tmp_path / "a.tsv", sep="\t", index=False)
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True, date_format="iso")
+    categorical = frame.astype({"model": "category"}).set_axis([9, 7, 5, 3, 1])
+    for source in (*tmp_path.iterdir(), frame, categorical, pl.from_pandas(frame), pa.table(frame)):
+        assert_clean(Dataset.from_table(source))
+
+
+def test_a_workbook_is_checked_as_a_csv_file_is(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Prices"], [], ["a", "b", "c"], [12.995, 1, 2], [950, 2, 3], [1, "about 52", 4]]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(TableError, match="skip=2"):
+        Dataset.from_table(tmp_path / "a.xlsx")
+    with pytest.raises(TableError, match="column 'b', row 6: 'about 52'"):
+        Dataset.from_table(tmp_path / "a.xlsx", skip=2)
+    assert Dataset.from_table(tmp_path / "a.xlsx", skip=2, columns="a").p.collect(B.a).tolist() == [12.995, 950, 1]
+
+
+def test_json_lines_may_lack_keys_and_hold_vectors(read):
+    dataset = read("\n".join(map(json.dumps, [{"v": [1, 2], "n": 1}, {"v": [3, 4]}])), "a.jsonl")
+    assert_same(columns_of(dataset), {"v": [[1, 2], [3, 4]], "n": [1, np.nan]})
+    with pytest.raises(TableError, match="row 2: expected one JSON object"):
+        read('{"a": 1}\n[1]', "a.jsonl")
+
+
+def test_a_glob_joins_files_by_column_name_and_remembers_each_rows_file(tmp_path):
+    (tmp_path / "1.csv").write_text("a,b\n1,x\n")
+    (tmp_path / "2.csv").write_text("b;a\n\ny;2.5\n")
+    dataset = Dataset.from_table(tmp_path / "*.csv")
+    assert_same(columns_of(dataset), {"a": [1, 2.5], "b": ["x", "y"]})
+    assert dataset.table.locate(1).endswith("2.csv, row 3")
+    (tmp_path / "3.csv").write_text("a,c\n1,2\n")
+    with pytest.raises(TableError, match=r"differ in the columns \['b', 'c'\]"):
+        Dataset.from_table(tmp_path / "*.csv")
+    with pytest.raises(FileNotFoundError, match="No file matches"):
+        Dataset.from_table(tmp_path / "*.tsv")
+
+
+def test_columns_and_rows_are_chosen_and_slips_are_named(read):
+    assert read(text(), columns=["size", "price"], dropna="size").p.collect(B.price).tolist() == [
+        12990,
+        950,
+        25000,
+        7210,
+    ]
+    with pytest.raises(KeyError, match="Did you mean 'price'"):
+        read(text(), columns=["prise"])
+    with pytest.raises(TypeError, match="Did you mean 'delimiter'"):
+        read(text(), delimeter=";")
+
+
+def test_types_hold_across_chunks(read, monkeypatch):
+    monkeypatch.setattr(chunks, "_CHUNK_CELLS", 1)
+    content = "a,b\n" + "1,\n" * 600
+    assert_same(read(content + "2.5,x\n").p.collect((B.a, B.b), 601), ([1] * 600 + [2.5], [None] * 600 + ["x"]))
+    with pytest.raises(TableError, match="row 602: 'x'"):
+        read(content + "x,\n")
+
+
+def test_a_large_table_is_converted_once_to_mapped_columns(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_IN_MEMORY", 10)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    dataset = read(text())
+    assert_clean(dataset)
+    assert isinstance(dataset.columns["price"].values.base, np.memmap)
+    with monkeypatch.context() as patch:
+        patch.delattr(reading, "file_chunks")
+        assert_clean(Dataset.from_table(tmp_path / "cars.csv"))
+    assert len(read(text(ROWS[:2]))) == 2
+    assert len(list((tmp_path / "cache").glob("*/tables/*"))) == 1
+    assert_clean(dataset)
+
+
+def test_load_reads_a_file_once_by_row_or_by_id(tmp_path, monkeypatch):
+    class Fetching(Batch):
+        components = "price", "size"
+
+    (tmp_path / "cars").write_text(text(separator=";", size=comma))
+    reads, read_table = [], reading.read_table
+    monkeypatch.setattr(reading, "read_table", lambda *args: reads.append(1) or read_table(*args))
+    options = {"src": tmp_path / "cars", "fmt": "csv", "decimal": ","}
+    assert_same(Dataset(5, Fetching).p.load(**options).collect(B.size, batch_size=1), CLEAN["size"])
+    assert len(reads) == 1
+    assert Dataset(["Up", "Golf"]).p.load(**options, index_col="model").collect(B.price).tolist() == [7210, 12990]
