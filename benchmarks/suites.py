@@ -4,10 +4,12 @@ import compileall
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
 import batchflow_lite
+from benchmarks import cars
 from benchmarks.contenders.loaders import BATCH_SIZE, ITEMS
 from benchmarks.timing import COLD_UNITS, measure, seconds
 from benchmarks.workloads import LARGE, SMALL, WORKLOADS
@@ -25,6 +27,15 @@ def _table(title, rows):
 def _verdict(claim, ratio, least=0.0, most=float("inf")):
     target = f"at least {least}×" if least else f"at most {most}×"
     print(f"- {claim}: {ratio:.2f}× (target: {target}{'' if least <= ratio <= most else ', MISSED'})", flush=True)
+
+
+def _printed(call):
+    """The numbers that a contender's function prints, in a process of its own."""
+    code = f"from benchmarks.contenders import {call.partition('.')[0]}; {call}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"{call} failed:\n{result.stderr}")
+    return [float(each) for each in result.stdout.split()]
 
 
 def _tuned_keras(name, backend):
@@ -112,13 +123,42 @@ def validation():
 def memory():
     rows = {}
     for name, with_action in {"built-in steps": False, "with an action": True}.items():
-        code = f"from benchmarks.contenders import ours; ours.memory({with_action})"
-        printed = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-        rows[name] = dict(zip(("100,000 steps", "a million more"), map(float, printed.split()), strict=True))
+        peaks = _printed(f"ours.memory({with_action})")
+        rows[name] = dict(zip(("100,000 steps", "a million more"), peaks, strict=True))
     _table("peak MiB", rows)
     _verdict(
         "growth, worst case", max(row["a million more"] / row["100,000 steps"] for row in rows.values()), most=1.02
     )
+
+
+def tables():
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder, "cars.csv"))
+        cars.write_csv(path)
+        jobs = {side: measure(f"tables_{side}.whole_job", path).cold for side in ("ours", "peers")}
+        steps = {side: measure(f"tables_{side}.training", path).warm / cars.EPOCH_STEPS * 1e6 for side in jobs}
+        rows = {side: measure(f"tables_{side}.one_row", path).warm * 1e6 for side in jobs}
+        reads = {side: measure(f"tables_{side}.reading", path).warm * 1e3 for side in jobs}
+    titles = "from CSV to a saved predictor, seconds", "training, µs a step", "one raw row, µs", "reading the CSV, ms"
+    _table("used cars", dict(zip(titles, (jobs, steps, rows, reads), strict=True)))
+    _verdict("the whole job", jobs["peers"] / jobs["ours"], least=3)
+    _verdict("transforms in the pipeline, against Keras fit on prepared data", steps["peers"] / steps["ours"], least=15)
+    _verdict("one raw row", rows["peers"] / rows["ours"], least=10)
+
+
+def large_tables():
+    rows = {}
+    for share in (0.1, 1):
+        with tempfile.TemporaryDirectory() as folder:
+            _printed(f"tables_ours.write_large({folder!r}, {share})")
+            figures = _printed(f"tables_ours.train_under_cap({folder!r})")
+        rows[f"{figures[0]:,.0f} rows"] = dict(
+            zip(("table, MiB", "heap cap, MiB", "seconds"), figures[1:], strict=True)
+        )
+    _table("convert, fit and one shuffled epoch", rows)
+    tenth, whole = rows.values()
+    _verdict("the table over the cap", whole["table, MiB"] / whole["heap cap, MiB"], least=4)
+    _verdict("the time for ten times the rows", whole["seconds"] / tenth["seconds"], most=12)
 
 
 def batches():
@@ -140,4 +180,7 @@ def imports():
     _verdict("our time over NumPy's", row["batchflow_lite"] / row["numpy"], most=2)
 
 
-SUITES = {suite.__name__: suite for suite in (small, large, unfused, validation, memory, batches, imports)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (small, large, unfused, validation, memory, tables, large_tables, batches, imports)
+}

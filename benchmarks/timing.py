@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -44,6 +45,8 @@ def _work(contender: str, args: list) -> Timing:
     do = set_up(*args)
     do(COLD_UNITS)
     cold = time.perf_counter() - start
+    if getattr(do, "is_cold_only", False):
+        return Timing(cold, math.nan)
     units = getattr(do, "multiple", 1)
     while (spent := seconds(do, units)) < _WARM_SECONDS / 4:
         units *= 4

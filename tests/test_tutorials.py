@@ -23,6 +23,10 @@ assert scores["rmse"] < 0.105
 assert abs(linear_scores["precision"] - 0.87) < 0.02 and abs(linear_scores["recall"] - 0.90) < 0.02
 assert min(cubic_scores.values()) > 0.98
 """,
+    "04_a_table_to_one_file": """
+assert error < 1.3 * noise
+assert abs(quote / fair_rent - 1) < 0.1
+""",
 }
 
 

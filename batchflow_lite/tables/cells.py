@@ -31,7 +31,10 @@ TRUTH = r"(?i)^(true|false)$"
 _ISO_DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.]*(Z|[-+][\d:]+)?)?"
 _OTHER_DATE = r"(\d{4}|\d\d?)[./-](\d\d?)[./-](\d{4}|\d\d?)"
 _TIME = r"[ T](\d\d?):(\d\d)(?::(\d\d))?"
-DATE = rf"^({_ISO_DATE}|(\d\d?[./-]\d\d?[./-](\d\d|\d{{4}})|\d{{4}}[./-]\d\d?[./-]\d\d?)({_TIME})?)$"
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_MONTH = f"(?i:{'|'.join(_MONTHS)})[a-z]*"
+_WORDED_DATE = rf"(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}"
+DATE = rf"^({_ISO_DATE}|{_WORDED_DATE}|(\d\d?[./-]\d\d?[./-](\d\d|\d{{4}})|\d{{4}}[./-]\d\d?[./-]\d\d?)({_TIME})?)$"
 #: The places of the year, the month and the day.
 DATE_ORDERS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
 
@@ -104,6 +107,9 @@ def _read_date(text: str, order: str, date_format: str | None) -> datetime.datet
             moment = datetime.datetime.fromisoformat(text)
         elif date_format is not None:
             moment = datetime.datetime.strptime(text, date_format)
+        elif re.fullmatch(_WORDED_DATE, text):
+            day, year = map(int, re.findall(r"\d+", text))
+            moment = datetime.datetime(year, _MONTHS.index(re.findall("[a-z]{3}", text.lower())[0]) + 1, day)
         else:
             match = re.fullmatch(f"{_OTHER_DATE}(?:{_TIME})?", text)
             if match is None or len(match[DATE_ORDERS[order][0] + 1]) != 4:

@@ -74,11 +74,22 @@ def xlsx_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         except Exception as error:
             raise TableError(f"{path} is not an xlsx workbook: {error}") from error
-        check_names("sheet", [options.sheet], [*book.sheetnames, *range(len(book.worksheets))])
-        sheet = book.worksheets[options.sheet] if isinstance(options.sheet, int) else book[options.sheet]
-        sheet.reset_dimensions()  # some writers state them wrongly, which would cut rows off
+        sheet = _choose_sheet(book.worksheets, options.sheet, path)
         for number, values in itertools.islice(enumerate(sheet.iter_rows(values_only=True), 1), options.skip, None):
             yield number, [as_cell(value, options) for value in values]
+
+
+def _choose_sheet(sheets: list[Any], chosen: str | int | None, path: Path) -> Any:
+    for sheet in sheets:
+        sheet.reset_dimensions()  # some writers state them wrongly, which would cut rows off
+    if chosen is not None:
+        known = {key: sheet for number, sheet in enumerate(sheets) for key in (number, sheet.title)}
+        check_names("sheet", [chosen], known)
+        return known[chosen]
+    used = [sheet for sheet in sheets if any(cell is not None for row in sheet.values for cell in row)] or sheets[:1]
+    if len(used) > 1:
+        raise TableError(f"{path} has several sheets: {[sheet.title for sheet in used]}. Choose one with sheet=.")
+    return used[0]
 
 
 def as_cell(value: Any, options: ReadOptions) -> str:
@@ -128,7 +139,9 @@ def _read_header(start: list[Row], path: Path, options: ReadOptions) -> list[str
             f"{path}, row {number}: this looks like data, not the names of the columns. "
             "Give the names with header=[...], or header=True if these are they."
         )
-    return [names[0] or "index", *names[1:]]  # pandas writes its index under no name
+    if not names[0] and any(cells[0].strip() for _, cells in data):  # pandas writes its index under no name
+        names[0] = "index"
+    return names
 
 
 def _is_data(names: list[str], rows: list[list[str]]) -> bool:

@@ -32,7 +32,7 @@ class ReadOptions:
     date_format: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
-    sheet: str | int = 0
+    sheet: str | int | None = None
     header: Sequence[str] | bool | None = None
     skip: int = 0
     skip_rows: Sequence[int] = ()

@@ -76,6 +76,7 @@ SAME = {
     "rows of bare separators": ",,,,\n" + text(end="\n,,,,\n") + ",,\n",
     "trailing separator": text(end=",\n"),
     "trailing separator under the header": text(end=",\n").replace(",\n", "\n", 1),
+    "a blank first column": "," + text(end="\n,"),
     "missing as a word": text().replace("Petrol,,", "Petrol,N/A,"),
 }
 
@@ -172,6 +173,7 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
         (["208", "308", "RCZ"], {"types": {"x": str}}, ["208", "308", "RCZ"]),
         (["007", "8"], {"types": {"x": int}}, [7, 8]),
         (["13/01/2024", "02/01/2024"], {}, [datetime.datetime(2024, 1, 13), datetime.datetime(2024, 1, 2)]),
+        (["2 Jan 2024", "March 3, 2024"], {}, [datetime.datetime(2024, 1, 2), datetime.datetime(2024, 3, 3)]),
         (["2024-01-02T03:00:00+02:00"], {}, [datetime.datetime(2024, 1, 2, 1)]),
     ],
 )
@@ -201,6 +203,11 @@ def test_a_workbook_is_checked_as_a_csv_file_is(tmp_path):
     with pytest.raises(TableError, match="column 'b', row 6: 'about 52'"):
         Dataset.from_table(tmp_path / "a.xlsx", skip=2)
     assert Dataset.from_table(tmp_path / "a.xlsx", skip=2, columns="a").p.collect(B.a).tolist() == [12.995, 950, 1]
+    book.create_sheet("Notes", 0).append(["Exported today"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(TableError, match="several sheets.*sheet="):
+        Dataset.from_table(tmp_path / "a.xlsx")
+    assert len(Dataset.from_table(tmp_path / "a.xlsx", sheet="Sheet", skip=2, columns="a")) == 3
 
 
 def test_json_lines_may_lack_keys_and_hold_vectors(read):

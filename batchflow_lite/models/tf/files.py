@@ -16,6 +16,7 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.models.tf.feeds import fill
+from batchflow_lite.models.tf.optimizers import chosen_optimizer
 from batchflow_lite.models.tf.parts import Parts, in_precision, layers_in
 from batchflow_lite.models.tf.settings import KEYS
 from batchflow_lite.models.tf.states import get_state
@@ -38,8 +39,7 @@ def take_apart(parts: Parts) -> dict[str, Any]:
     config = Config({key: parts.config[key] for key in KEYS if key in parts.config})
     config.pop(["frozen", "mixed_precision"], None)  # these are for making layers, and go with the network
     config.update(loss=parts.loss, loss_weights=parts.loss_weights)
-    if config.get("optimizer") is None:
-        config["optimizer"] = getattr(network, "optimizer", None)
+    config["optimizer"] = chosen_optimizer(config, network)
     if parts.chosen_inputs is not None:
         config["initial_block/inputs"] = parts.chosen_inputs
     state = {key: value for key, value in get_state(parts).items() if key != "weights"}

@@ -34,15 +34,22 @@ _DECAYS = _classes(_schedules, _schedules.LearningRateSchedule) | {
 }
 
 
+def chosen_optimizer(config: Config, network: keras.Model) -> tuple[Any, dict[str, Any]]:
+    """The optimizer that the config names, or else that of the network's `compile`, and the config's options."""
+    kind, options = name_and_options(config.get("optimizer"), "optimizer")
+    return getattr(network, "optimizer", None) if kind is None else kind, options
+
+
 def make_optimizer(config: Config, network: keras.Model) -> keras.optimizers.Optimizer:
     """A new optimizer. With none in the config, that of the network's `compile`, or else Adam."""
     changes = {"global_clipnorm": config.get("clip_norm"), "clipvalue": config.get("clip_value")}
     changes = {name: value for name, value in changes.items() if value is not None}
     own = getattr(network, "optimizer", None)
-    if config.get("optimizer") is None and own is not None and not changes and config.get("decay") is None:
+    kind, options = chosen_optimizer(config, network)
+    if kind is own is not None and not options and not changes and config.get("decay") is None:
         return own  # with its state, so that training goes on from `fit`
-
-    kind, options = name_and_options(config.get("optimizer") or own, "optimizer")
+    if "lr" in options:
+        options["learning_rate"] = options.pop("lr")
     if isinstance(kind, keras.optimizers.LossScaleOptimizer):
         kind = kind.inner_optimizer
     make: Any
@@ -50,8 +57,6 @@ def make_optimizer(config: Config, network: keras.Model) -> keras.optimizers.Opt
         make, options = functools.partial(_from_config, type(kind)), kind.get_config() | options
     else:
         make = kind if callable(kind) else look_up("optimizer", kind or "Adam", _OPTIMIZERS)
-        if "lr" in options:
-            options["learning_rate"] = options.pop("lr")
         _check_options("optimizer", make, options)
     if config.get("decay") is not None:
         rate = options["learning_rate"] if "learning_rate" in options else float(make(**options).learning_rate)
