@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch, declare, set_component
-from batchflow_lite.errors import UnknownNameError, unknown
+from batchflow_lite.errors import UnknownNameError, nearest
 from batchflow_lite.expressions import Effects
 from batchflow_lite.expressions.tree import describe, describe_arguments
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
@@ -26,8 +26,7 @@ def read_column(batch: Batch, name: str) -> np.ndarray:
         return values
     if values is None or (name not in batch.components and name not in batch.__dict__ and name != "indices"):
         table = getattr(batch._run.dataset, "table", None)
-        present = [each for each in batch.components if each != name]
-        hint = unknown("column", name, present).partition(". ")[2]
+        hint = "".join(f"Did you mean {each!r}?" for each in nearest(name, set(batch.components) - {name}))
         raise UnknownNameError(
             f"The column {name!r} is missing from {table.name if table else 'the data'}. {hint}".strip()
         )

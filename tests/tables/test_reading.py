@@ -173,7 +173,7 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
         (["208", "308", "RCZ"], {"types": {"x": str}}, ["208", "308", "RCZ"]),
         (["007", "8"], {"types": {"x": int}}, [7, 8]),
         (["13/01/2024", "02/01/2024"], {}, [datetime.datetime(2024, 1, 13), datetime.datetime(2024, 1, 2)]),
-        (["2 Jan 2024", "March 3, 2024"], {}, [datetime.datetime(2024, 1, 2), datetime.datetime(2024, 3, 3)]),
+        (["2 Jan 2024", '"March 3, 2024"'], {}, [datetime.datetime(2024, 1, 2), datetime.datetime(2024, 3, 3)]),
         (["2024-01-02T03:00:00+02:00"], {}, [datetime.datetime(2024, 1, 2, 1)]),
     ],
 )
