@@ -29,6 +29,8 @@ class Bar:
         """Draw the last state. A run that ended early by design is complete, and shows as 100%."""
         if complete:
             self._bar.total = done
+            if hasattr(self._bar, "container"):  # a notebook's widget keeps its own length
+                self._bar.container.children[1].max = max(done, 1)
         self.show(done)
         self._bar.refresh()
         self._bar.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -19,13 +18,13 @@ from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.expressions import Expression
 from batchflow_lite.expressions.modes import read_mode
 from batchflow_lite.pipeline import fitting, lone
-from batchflow_lite.pipeline.chain import Chain
 from batchflow_lite.pipeline.checkpoint import checkpointing
 from batchflow_lite.pipeline.collect import Collect
 from batchflow_lite.pipeline.explain import explain
 from batchflow_lite.pipeline.history import histories
 from batchflow_lite.pipeline.model_files import write_model
 from batchflow_lite.pipeline.model_store import ImportModel
+from batchflow_lite.pipeline.once import Once
 from batchflow_lite.pipeline.options import RunOptions, read_options
 from batchflow_lite.pipeline.plan import Plan, Step
 from batchflow_lite.pipeline.run import Run
@@ -296,11 +295,8 @@ class Pipeline(TableChain):
     m = get_model_by_name
 
     def save_model(self, name: Any, path: Any, fmt: str | None = None) -> Self:
-        if (
-            "_state" in vars(self)
-            and self._state.has_started
-            and self._state.models.is_made(self._state.evaluate(name))
-        ):
+        state = vars(self).get("_state")
+        if state is not None and state.has_started and state.models.is_made(state.evaluate(name)):
             raise RuntimeError(
                 f"This pipeline has run, and save_model would only add a step to a new one. "
                 f"To write the model now, call save_model_now({name!r}, path)."
@@ -325,32 +321,6 @@ class Pipeline(TableChain):
     def plot(self, *variables: str, log: bool | None = None) -> Any:
         """A figure of these variables' histories, by default all, on one axis of training steps."""
         return plot_histories(histories(self._state, variables), log)
-
-
-class Once(Chain):
-    """`pipeline.before` or `pipeline.after`. As in BatchFlow, its methods add to that pipeline itself."""
-
-    def __init__(self, pipeline: Pipeline, section: str) -> None:
-        self.pipeline = pipeline
-        self._section = section
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if hasattr(Pipeline, name):
-            return getattr(self.pipeline, name)
-        if find_function(name, self.pipeline._plan.namespaces) is None:
-            raise AttributeError(f"`{self._section}` has no batch, so {name!r} must come from add_namespace.")
-        return functools.partial(self.call, find_function(name, self.pipeline._plan.namespaces))
-
-    def _extend(self, addition: Plan) -> Self:
-        self.pipeline._plan += addition
-        if "_state" in vars(self.pipeline):
-            self.pipeline._state.extend(addition)
-        return self
-
-    def _add(self, step: Step) -> Self:
-        return self._extend(Plan(before=(step,)) if self._section == "before" else Plan(after=(step,)))
 
 
 def _stray(error: StopIteration) -> RuntimeError:
