@@ -25,7 +25,7 @@ def refusing_missing(read_feeds: Reader, feeding: Effects, lineage: Mapping[str,
                 bad = np.argwhere(~np.isfinite(values))
                 if len(bad):  # or else only the sum overflowed
                     raise missing_error(
-                        _culprit(batch, suspects, bad[0, 0]) or name, values[tuple(bad[0])], int(bad[0, 0])
+                        _culprit(batch, suspects, int(bad[0, 0])) or name, values[tuple(bad[0])], int(bad[0, 0])
                     )
         return feeds
 
