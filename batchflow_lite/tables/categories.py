@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from batchflow_lite.errors import ItemError, nearest
-from batchflow_lite.tables.values import is_missing, missing_error
+from batchflow_lite.tables.values import is_missing, missing_error, read_number
 
 MOST_CATEGORIES = 1_000_000
 MOST_ONE_HOT = 10_000
 _MOST_SPELLINGS_KEPT = 10_000
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[\d:.]*")
 
 
-def key_of(value: Any, is_numeric: bool) -> str:
-    """What all the spellings of a category have in common."""
-    if isinstance(value, str):
-        try:
-            value = float(value) if is_numeric else value
-        except ValueError:
-            return str(value)
+def key_of(value: Any, is_numeric: bool) -> str | None:
+    """What all the spellings of a category have in common, or `None` for a missing value."""
+    if is_numeric and isinstance(value, str | bool | np.bool_):
+        with suppress(ValueError):
+            value = read_number(value)
+    if is_missing(value):
+        return None
     if isinstance(value, float | np.floating):  # in few enough digits for float32 and float64 to agree
         return str(int(value)) if float(value).is_integer() else f"{value:.7g}"
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", str(value)).casefold()).strip()
+    text = str(value).strip()
+    if _MOMENT.fullmatch(text):
+        with suppress(ValueError):
+            text = str(np.datetime_as_string(np.datetime64(text, "us"), "auto"))
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).strip()
 
 
 class CategoryCounter:
@@ -47,7 +54,7 @@ class CategoryCounter:
         """The count of each category under its most frequent spelling, in the categories' order."""
         found = {value: count for value, count in self._spellings.items() if not is_missing(value)}
         is_numeric = _are_numbers(found)
-        groups: dict[str, Counter[Any]] = defaultdict(Counter)
+        groups: dict[Any, Counter[Any]] = defaultdict(Counter)
         for value, count in found.items():
             groups[key_of(value, is_numeric)][value.strip() if isinstance(value, str) else value] += count
         if not groups:
@@ -119,10 +126,12 @@ class _Numbering(dict[Any, int]):
         self._encoding = encoding
         self._name = name
         self._is_numeric = _are_numbers(encoding.labels)
-        self._by_key = {key_of(label, self._is_numeric): number for number, label in enumerate(encoding.labels)}
+        self._by_key: dict[Any, int] = {
+            key_of(label, self._is_numeric): number for number, label in enumerate(encoding.labels)
+        }
 
     def __missing__(self, value: Any) -> int:
-        key = None if is_missing(value) else key_of(value, self._is_numeric)
+        key = key_of(value, self._is_numeric)
         if key is None or not (key in self._by_key or self._encoding.has_pool):
             error = missing_error(self._name, value, 0) if key is None else self._unseen(value, key)
             error.value = value  # type: ignore[attr-defined]
@@ -142,10 +151,12 @@ class _Numbering(dict[Any, int]):
 
 
 def _are_numbers(labels: Any) -> bool:
-    return bool(labels) and all(isinstance(each, int | float) and not isinstance(each, bool) for each in labels)
+    return bool(labels) and all(isinstance(each, int | float) for each in labels)
 
 
 def _flat(values: np.ndarray, name: str) -> np.ndarray:
     if values.size != len(values):
         raise ValueError(f"Expected one category for each item in {name!r}, found the shape {values.shape}.")
+    if values.dtype.kind == "M":  # as text, which is how a request would give them
+        return np.where(np.isnat(values), "", np.datetime_as_string(values.astype("datetime64[us]"), "auto")).ravel()
     return values.ravel()

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchflow_lite.tables.options import ReadOptions
+from batchflow_lite.tables.values import NO_VALUE
 
-#: Missing in a column of numbers or dates. In a column of text they are words: NA is Namibia.
-_NO_VALUE = r"(?i)^(na|n/a|#n/a|nan|nat|null|none|<na>)$"
+_NO_VALUE = f"(?i)^({'|'.join(NO_VALUE)})$"
 _SPACES = "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE} "
 _GROUPING = "[.,'\N{RIGHT SINGLE QUOTATION MARK}" + _SPACES + "]"
 _DIGITS = rf"(\d+|\d{{1,3}}(,\d\d)*({_GROUPING}\d{{3}})+)"
@@ -43,6 +43,8 @@ class Cells:
     """A chunk of a column of text. Each distinct value is looked at once."""
 
     def __init__(self, column: Any, options: ReadOptions) -> None:
+        if pa.types.is_dictionary(column.type):  # Arrow cannot decode those of Polars as they are
+            column = column.dictionary.cast(pa.large_string()).take(column.indices)
         encoded = pc.dictionary_encode(pc.fill_null(column.cast(pa.large_string()), ""))
         self._options = options
         #: Which of the `values` each row has.
@@ -63,7 +65,10 @@ class Cells:
         return row, self.values[int(self.codes[row])].as_py()
 
     def are_missing(self) -> np.ndarray:
-        return np.asarray(self.is_blank | self.matching(_NO_VALUE))
+        missing = self.is_blank | self.matching(_NO_VALUE)
+        if self._options.missing_numbers:
+            missing |= np.isin(as_floats(*self.numerals()), self._options.missing_numbers)
+        return np.asarray(missing)
 
     def numerals(self) -> tuple[Any, np.ndarray]:
         """The values in Python's way of writing numbers, and which are numbers in the way that the options give."""
@@ -87,7 +92,7 @@ class Cells:
         return np.asarray(values.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)[self.codes])
 
     def truths(self, dtype: Any) -> np.ndarray:
-        values = np.where(self.are_missing(), np.nan, self.matching("(?i)^true$"))
+        values = np.where(self.are_missing(), np.nan, self.matching("(?i)^(true|1)$"))
         return np.asarray(values.astype(dtype)[self.codes])
 
     def dates(self, order: str) -> np.ndarray:
@@ -99,6 +104,11 @@ class Cells:
         values = np.array(self.values.to_pylist(), object)
         values[self.is_blank] = None
         return np.asarray(values[self.codes])
+
+
+def as_floats(numerals: Any, is_number: np.ndarray) -> np.ndarray:
+    """What `Cells.numerals` gives, as numbers or NaN."""
+    return np.asarray(pc.if_else(is_number, numerals, None).cast(pa.float64()).to_numpy(zero_copy_only=False))
 
 
 def _read_date(text: str, order: str, date_format: str | None) -> datetime.datetime | None:

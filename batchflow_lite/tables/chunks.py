@@ -70,18 +70,25 @@ def memory_chunks(table: Any) -> Iterator[Chunk]:
     """The chunks of a pandas, Polars or Arrow table, or of a dict of columns."""
     untyped = set()
     if hasattr(table, "iloc"):
+        table = table.to_frame() if table.ndim == 1 else table
         frame = table.reset_index() if any(name not in (None, *table.columns) for name in table.index.names) else table
         names, arrays = [str(name) for name in frame.columns], []
         for name, (_, series) in zip(names, frame.items(), strict=True):
             try:
-                arrays.append(pa.array(series, from_pandas=True))
+                array = pa.array(series, from_pandas=True)
+                is_own = isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType)
+                arrays.append(_as_text(series) if is_own else array)  # periods and intervals
             except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers among text: check them as a file's are
-                arrays.append(pa.array(series.map(str).mask(series.isna(), "").tolist()))
+                arrays.append(_as_text(series))
                 untyped.add(name)
         table = pa.table(arrays, names)
     elif not (isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__")):
         raise TypeError(f"Expected a path, a glob, or a pandas, Polars or Arrow table, found {type(table).__name__}.")
     yield from _arrow_chunks("the table", pa.table(table).to_batches(), frozenset(untyped))
+
+
+def _as_text(series: Any) -> Any:
+    return pa.array(["" if missing else str(value) for value, missing in zip(series, series.isna(), strict=True)])
 
 
 def _arrow_chunks(source: str, batches: Any, untyped: frozenset[str] = frozenset()) -> Iterator[Chunk]:

@@ -31,7 +31,7 @@ def find_delimiter(path: Path, fmt: str, options: ReadOptions) -> str:
     def cells(delimiter: str) -> tuple[int, int]:
         widths = [len(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)] or [0]
         usual = Counter(widths).most_common(1)[0][0]
-        return min(widths[0], usual), usual
+        return (widths[0], -usual) if options.header is True else (min(widths[0], usual), usual)
 
     return max("\t,;|" if fmt == "tsv" else ",;\t|", key=cells)
 
@@ -104,7 +104,11 @@ def as_cell(value: Any, options: ReadOptions) -> str:
 def split_header(rows: Iterator[Row], path: Path, options: ReadOptions, pads: bool) -> tuple[list[str], Iterator[Row]]:
     """The columns' names, and the rows of data with a cell for each. With `pads`, short rows are complete."""
     skipped = set(options.skip_rows)
-    rows = (row for row in rows if row[0] not in skipped and any(map(str.strip, row[1])))
+    rows, ahead = itertools.tee(itertools.dropwhile(lambda row: not _width(row[1]), rows))
+    # In a table of one column, an empty cell in quotes is how a missing value is written.
+    kept = [""] if all(len(cells) <= 1 for _, cells in itertools.islice(ahead, _ROWS_LOOKED_AT)) and not pads else None
+    del ahead  # or it would hold every row
+    rows = (row for row in rows if row[0] not in skipped and (any(map(str.strip, row[1])) or row[1] == kept))
     rows = _without_last(rows, options.skip_footer) if options.skip_footer else rows
     start = list(itertools.islice(rows, _ROWS_LOOKED_AT))
     if isinstance(options.header, bool | None):
@@ -124,7 +128,11 @@ def _read_header(start: list[Row], path: Path, options: ReadOptions) -> list[str
     (number, cells), *data = start
     names = [cell.strip() for cell in cells[: _width(cells)]]
     filled = [sum(map(bool, map(str.strip, cells))) for _, cells in start]
-    if data and (filled[0] == 1 < max(filled) - (not names[0]) or 2 * filled[0] <= sorted(filled)[len(filled) // 2]):
+    if (
+        options.header is None
+        and data
+        and (filled[0] == 1 < max(filled) - (not names[0]) or 2 * filled[0] <= sorted(filled)[len(filled) // 2])
+    ):
         header = next(
             row
             for (row, _), count in zip(start, filled, strict=True)
@@ -132,7 +140,7 @@ def _read_header(start: list[Row], path: Path, options: ReadOptions) -> list[str
         )
         raise TableError(
             f"{path}, row {number}: {' '.join(filter(None, names))!r} looks like a title, not the header. "
-            f"If the header is row {header}, give skip={header - 1}."
+            f"If the header is row {header}, give skip={header - 1}; if it is this row, header=True."
         )
     if options.header is None and data and _is_data(names, [cells for _, cells in data]):
         raise TableError(

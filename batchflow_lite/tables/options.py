@@ -24,7 +24,7 @@ class ReadOptions:
     fmt: str | None = None
     columns: Sequence[str] | None = None
     types: Mapping[str, Any] = field(default_factory=dict)
-    missing: Sequence[str] = ()
+    missing: Sequence[Any] = ()
     dropna: Sequence[str] | bool = False
     decimal: str | None = None
     thousands: str | None = None
@@ -48,7 +48,7 @@ class ReadOptions:
         lists = {
             name: [given[name]]
             for name in ("columns", "missing", "dropna", "skip_rows")
-            if type(given.get(name)) in (str, int)
+            if type(given.get(name)) in (str, int, float)
         }
         options = cls(**{**given, **lists})
         for name in ("decimal", "thousands", "delimiter"):
@@ -59,6 +59,10 @@ class ReadOptions:
         if options.header is False:
             raise ValueError("For a file with no header, give the names of its columns: header=['a', 'b', ...].")
         return options
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        return [each for each in self.missing if not isinstance(each, str)]
 
     @property
     def decimal_mark(self) -> str:

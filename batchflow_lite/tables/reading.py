@@ -61,7 +61,12 @@ def _convert(
     numbers = {source: number for number, source in enumerate(sources)}
     for chunk in chunks():
         absent = pa.nulls(len(chunk.rows), pa.string())  # a JSON key that none of these lines has
-        columns = {key: convert(chunk.columns.get(key, absent)) for key, convert in converters.items()}
+        columns = {}
+        for key, convert in converters.items():
+            try:
+                columns[key] = convert(chunk.columns.get(key, absent))
+            except pa.ArrowException as error:
+                raise TableError(f"{chunk.source}, column {key!r}: {error}") from error
         columns[_PLACES] = chunk.rows + (numbers[chunk.source] << _ROW_BITS)
         if required:
             kept = ~np.any([are_missing(columns[key]).reshape(len(chunk.rows), -1).any(1) for key in required], 0)

@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from batchflow_lite.errors import TableError, check_names
 from batchflow_lite.tables import cells as patterns
-from batchflow_lite.tables.cells import DATE_ORDERS, Cells
+from batchflow_lite.tables.cells import DATE_ORDERS, Cells, as_floats
 from batchflow_lite.tables.chunks import Chunk
 from batchflow_lite.tables.options import ReadOptions
+from batchflow_lite.tables.remedies import MOST_LISTED, remedy_for
 
 #: Makes a chunk of a column into an array.
 Converter = Callable[[Any], np.ndarray]
@@ -67,6 +68,8 @@ class ColumnSurvey:
         self._stated = _read_type(options.types[name]) if name in options.types else None
         self._examples: dict[str, tuple[str, int, str]] = {}
         self._first_row = 0
+        #: The first few different values that are not numbers.
+        self._strangers: dict[str, None] = {}
         #: The type of the chunks that came with one.
         self._dtype: np.dtype | None = None
 
@@ -75,7 +78,7 @@ class ColumnSurvey:
         if self.name in chunk.untyped or (self._stated is not None and _is_text(column)):
             self._add_text(Cells(column, self._options), chunk)
             return
-        dtype = np.dtype(object) if _is_text(column) else _typed(column).dtype
+        dtype = np.dtype(object) if _is_text(column) else _typed(column, self._options).dtype
         if self._dtype is not None and (self._dtype.kind in "fiub") != (dtype.kind in "fiub"):
             raise TableError(f"{chunk.source}, column {self.name!r}: its type differs from that of earlier rows.")
         self._dtype = dtype if self._dtype is None else np.result_type(self._dtype, dtype)
@@ -97,10 +100,15 @@ class ColumnSurvey:
                 "decimal point": is_number & ~is_integer & ~grouped,
                 "over a thousand": is_integer & cells.matching(r"\d{4}"),
             }
-            numbers = pa.compute.if_else(is_number, numerals, "0").cast(pa.float64()).to_numpy()[cells.codes]
-            self.total, self.last = self.total + float(numbers[np.isfinite(numbers)].sum()), float(numbers[-1])
+            numbers = np.nan_to_num(as_floats(numerals, is_number)[cells.codes], posinf=0, neginf=0)
+            self.total, self.last = self.total + float(numbers.sum()), float(numbers[-1])
         if kinds["not number"].any() or self._stated is not None:
             is_date, is_truth = cells.matching(patterns.DATE) & filled, cells.matching(patterns.TRUTH)
+            is_truth |= cells.matching("^[01]$") & (self._stated is not None)
+            if len(self._strangers) <= MOST_LISTED:
+                self._strangers |= dict.fromkeys(
+                    cells.values.filter(kinds["not number"])[: MOST_LISTED + 1].to_pylist()
+                )
             kinds |= {
                 "number-like": kinds["not number"] & cells.matching(patterns.NUMBER_LIKE),
                 "decimal comma": kinds["not number"] & cells.matching(patterns.DECIMAL_COMMA),
@@ -165,7 +173,7 @@ class ColumnSurvey:
         def convert(column: Any) -> np.ndarray:
             if _is_text(column) or (dtype.kind == "O" and found.kind != "O"):
                 return Cells(column, self._options).texts()
-            values = _typed(column)
+            values = _typed(column, self._options)
             if dtype.kind in "iub" and not np.array_equal(values, np.nan_to_num(values).astype(dtype)):
                 raise TableError(f"The column {self.name!r} has missing or other values that {dtype} cannot hold.")
             return values.astype(dtype, copy=False)
@@ -176,34 +184,13 @@ class ColumnSurvey:
         counts, options = self.counts, self._options
         if counts["not number"]:
             _, row, value = self._examples["not number"]
-            raise self._problem("not number", f"is not a number. {self._remedy(row, value)}")
+            remedy = remedy_for(value, row, row == self._first_row, list(self._strangers), counts, options)
+            raise self._problem("not number", f"is not a number. {remedy}")
         has_doubt = counts["grouped"] and not (counts["decimal point"] or counts["over a thousand"] or options.decimal)
         is_uneven = counts["zero at the end"] and counts["grouped"] < counts["number"]  # as 950 beside 12.990
         if has_doubt and options.thousands is None and (dots_may_group or is_uneven):
             advice = "Give thousands='.' if the dot groups thousands, or decimal='.' if it starts a fraction."
             raise self._problem("grouped", f"can be read in two ways. {advice}")
-
-    def _remedy(self, row: int, value: str) -> str:
-        if row == self._first_row and self.counts["not number"] <= 2 and not re.match(r"\W*\d", value):
-            return f"If this row holds units, give skip_rows=[{row}]; if it is the header, skip={row - 1}."
-        bare = re.sub(r"^[^\d.,+-]+|[^\d.,]+$", "", value)
-        signs = "".join(dict.fromkeys(value.replace(bare, "").replace(" ", "")))
-        hints = (
-            [f"strip={signs!r}"]
-            if bare and signs and (not signs.isalpha() or self.counts["not number"] > self.counts["number"])
-            else []
-        )
-        if re.fullmatch(r"-?\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?", bare) and not self.counts["decimal comma"]:
-            hints.append("thousands=','" if "." in bare else "thousands=',' (or decimal=',' for a fraction)")
-        elif re.fullmatch(r"-?[\d.\s']*\d,\d+|-?\d+([.\s']\d{3})+", bare):
-            hints += ["decimal=','"] * ("," in bare) + [
-                f"thousands={mark!r}" for mark in set(re.findall(r"[.\s']", bare))
-            ]
-        if hints:
-            return f"Give {' and '.join(hints)}."
-        if self.counts["not number"] > self.counts["filled"] // 10 + 2:
-            return "The column mixes numbers and text."
-        return f"Mend it, count it as missing with missing=[{value!r}], or leave its row out with skip_rows=[{row}]."
 
     def _date_order(self) -> str:
         orders = [order for order in DATE_ORDERS if not self.counts[f"not {order}"]]
@@ -245,7 +232,7 @@ def _is_text(column: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def _typed(column: Any) -> np.ndarray:
+def _typed(column: Any, options: ReadOptions) -> np.ndarray:
     """A column that came with its type, with NaN or NaT where a value is missing."""
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     kind = column.type
@@ -254,4 +241,6 @@ def _typed(column: Any) -> np.ndarray:
     values: np.ndarray = column.to_numpy(zero_copy_only=False)
     if pa.types.is_nested(kind) and not column.null_count and len({np.shape(each) for each in values}) == 1:
         values = np.array(values.tolist())
+    if values.dtype.kind in "fiu" and (is_missing := np.isin(values, options.missing_numbers)).any():
+        values = np.where(is_missing, np.nan, values)
     return values.astype("datetime64[us]") if values.dtype.kind == "M" else values

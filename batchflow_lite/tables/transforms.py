@@ -103,6 +103,8 @@ class Filling:
             missing = are_missing(values)
             if not missing.any():
                 return values
+            if values.dtype.kind == "M":
+                return np.where(missing, np.datetime64(self.value), values)
             return np.where(missing, self.value, values if is_number else values.astype(object))
 
         return impute
@@ -154,9 +156,14 @@ class Transformation:
     transformer: Any
     #: The shape of a row as the column had it.
     row_shape: tuple[int, ...]
+    takes_numbers: bool
 
     def forward(self, name: str) -> Function:
-        return lambda values: _dense(self.transformer.transform(_as_input(self.transformer, values)))
+        def transform(values: np.ndarray) -> np.ndarray:
+            values = as_numbers(values, name) if self.takes_numbers else values
+            return _dense(self.transformer.transform(_as_input(self.transformer, values)))
+
+        return transform
 
     def backward(self, name: str) -> Function:
         if not hasattr(self.transformer, "inverse_transform"):
@@ -187,7 +194,7 @@ class TransformationLearner:
 
     def result(self) -> Transformation:
         getattr(self._transformer, "partial_fit", self._transformer.fit)(np.concatenate(self._kept))
-        return Transformation(self._transformer, self._row_shape)
+        return Transformation(self._transformer, self._row_shape, self._kept[0].dtype.kind in "fiub")
 
 
 LEARNERS: Mapping[str, Callable[..., Learner]] = {

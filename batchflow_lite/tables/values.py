@@ -9,6 +9,16 @@ import numpy as np
 
 from batchflow_lite.errors import ItemError
 
+#: Missing among numbers or dates. In a column of text they are words: NA is Namibia.
+NO_VALUE = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>")
+_WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(NO_VALUE, math.nan)}
+
+
+def read_number(value: Any) -> float:
+    """A number, or text that spells one, as from a web form."""
+    word = value.strip().lower() if isinstance(value, str) else None
+    return _WORDS[word] if word in _WORDS else float(value)
+
 
 def is_missing(value: Any) -> bool:
     """For `None`, NaN, pandas' NA and blank text."""
@@ -28,7 +38,7 @@ def are_missing(values: np.ndarray) -> np.ndarray:
 
 
 def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    """A column as numbers, with NaN for a missing one. Text that spells a number, as from a web form, is one."""
+    """A column as numbers, with NaN for a missing one."""
     if values.dtype.kind in "fiub":
         return values
     if values.dtype.kind not in "OUT":
@@ -36,10 +46,10 @@ def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
     numbers = np.empty(values.shape)
     for place, value in np.ndenumerate(values):
         try:
-            numbers[place] = np.nan if is_missing(value) else float(value)
+            numbers[place] = np.nan if is_missing(value) else read_number(value)
         except (TypeError, ValueError):
             shown = str(value) if isinstance(value, str) else value
-            problem = f"has {shown!r} in the column {name!r}, which is not a number. Mend it, or `encode` the column."
+            problem = f"has {shown!r} in the column {name!r}, which is not a number as Python writes them."
             raise ItemError(problem, place[0]) from None
     return numbers
 

@@ -63,6 +63,7 @@ def test_editing_a_batch_leaves_the_source_unchanged_ragged_items_included():
     assert not np.concatenate(ragged).any()
 
 
+@pytest.mark.filterwarnings("ignore:The dataset has")
 def test_unequal_and_short_sources_are_refused_before_the_first_batch():
     seen = []
     with pytest.raises(ValueError, match="'x' has 6 rows and 'y' has 7"):

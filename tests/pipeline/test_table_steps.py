@@ -158,3 +158,17 @@ def test_a_missing_column_and_text_among_numbers_are_named_at_prediction_time(tm
         Pipeline().standardize("size").fit(CARS)(year=1)
     with pytest.raises(ValueError, match="'about 52' in the column 'year', which is not a number"):
         features(kind="van", year="about 52", gappy=1)
+
+
+def test_booleans_dates_and_numbers_encode_the_same_however_a_request_spells_them(tmp_path):
+    (tmp_path / "a.csv").write_text("flag,day,n\ntrue,2020-01-02,1\nfalse,2020-01-01,2\n,,3\n")
+    steps = Pipeline().impute("day").encode(["flag", "day"], "ordinal", min_count=1)
+    bf.save(steps.fit(Dataset.from_table(tmp_path / "a.csv")), tmp_path / "a.bfl")
+    loaded = bf.load(tmp_path / "a.bfl")
+    for flag, day in [(True, "2020-01-02"), ("TRUE", "2020-01-02 00:00:00"), (1, np.datetime64("2020-01-02"))]:
+        batch = loaded(flag=flag, day=day)
+        assert (batch.flag, batch.day) == (1, 1)
+    with pytest.raises(ValueError, match="missing value"):
+        loaded(flag="NA", day=None)
+    one_hot = Pipeline().transform("year", preprocessing.OneHotEncoder(), dst="out").fit(CARS)
+    assert one_hot(year="2016").out.tolist() == [[0, 1, 0, 0, 0]]

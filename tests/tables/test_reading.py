@@ -169,6 +169,8 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
         (["9007199254740993", "-1", "+2"], {}, [9007199254740993, -1, 2]),
         (["1e3", ".5", "\N{MINUS SIGN}2.", "inf"], {}, [1000.0, 0.5, -2.0, np.inf]),
         (["51.507", "48.850"], {}, [51.507, 48.85]),
+        (["-999.0", "2"], {"missing": [-999]}, [np.nan, 2.0]),
+        (["0", "1"], {"types": {"x": bool}}, [False, True]),
         (["TRUE", "false"], {}, [True, False]),
         (["208", "308", "RCZ"], {"types": {"x": str}}, ["208", "308", "RCZ"]),
         (["007", "8"], {"types": {"x": int}}, [7, 8]),
@@ -189,7 +191,7 @@ def test_every_format_and_table_library_gives_the_same_columns(tmp_path):
     frame.to_csv(tmp_path / "a.tsv", sep="\t", index=False)
     frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True, date_format="iso")
     categorical = frame.astype({"model": "category"}).set_axis([9, 7, 5, 3, 1])
-    for source in (*tmp_path.iterdir(), frame, categorical, pl.from_pandas(frame), pa.table(frame)):
+    for source in (*tmp_path.iterdir(), frame, categorical, pl.from_pandas(categorical), pa.table(frame)):
         assert_clean(Dataset.from_table(source))
 
 
@@ -276,3 +278,24 @@ def test_load_reads_a_file_once_by_row_or_by_id(tmp_path, monkeypatch):
     assert_same(Dataset(5, Fetching).p.load(**options).collect(B.size, batch_size=1), CLEAN["size"])
     assert len(reads) == 1
     assert Dataset(["Up", "Golf"]).p.load(**options, index_col="model").collect(B.price).tolist() == [7210, 12990]
+
+
+@pytest.mark.parametrize("cell", ["(5)", "5-", "<5", "#DIV/0!", "5 cc"])
+def test_no_remedy_would_strip_a_sign_that_means_something(read, cell):
+    with pytest.raises(TableError, match="count it as missing") as caught:
+        read(f"a,b\n1,x\n2,x\n{cell},x\n")
+    assert "strip=" not in str(caught.value)
+
+
+def test_a_table_of_one_column(read, tmp_path):
+    with pytest.raises(TableError, match="header=True"):
+        read("tags\na|b\nc|d\n")
+    assert read("tags\na|b\nc|d\n", header=True).p.collect(B.tags).tolist() == ["a|b", "c|d"]
+    Dataset.from_arrays(x=[1.5, np.nan, 2]).p.dump(tmp_path / "x.csv").run(2)
+    assert_same(Dataset.from_table(tmp_path / "x.csv").p.collect(B.x), [1.5, np.nan, 2])
+
+
+def test_pandas_own_types_become_text_and_a_number_may_mean_missing():
+    frame = pd.DataFrame({"month": pd.period_range("2020-01", periods=2, freq="M"), "bin": pd.cut([1, 3], [0, 2, 4])})
+    found = columns_of(Dataset.from_table(frame.assign(n=[-999, 2]), missing=[-999]))
+    assert_same(found, {"month": ["2020-01", "2020-02"], "bin": ["(0, 2]", "(2, 4]"], "n": [np.nan, 2]})
