@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 from typing import Any
 
 import numpy as np
-from numpy.random.bit_generator import ISpawnableSeedSequence
-from numpy.typing import DTypeLike
 
 
-class _Key(ISpawnableSeedSequence):
+class _Key:
     """Seeds a generator from a hash of its key, several times faster than `SeedSequence`."""
 
     def __init__(self, parts: tuple[int | str, ...]) -> None:
         self._parts = parts
         self._children = 0
 
-    def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> np.ndarray:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _bit_generator()  # a new process has not registered this class yet
+        self.__dict__ = state
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
         word = np.dtype(dtype)
         digest = hashlib.shake_128(repr(self._parts).encode()).digest(n_words * word.itemsize)
         return np.frombuffer(digest, word)
@@ -28,9 +31,16 @@ class _Key(ISpawnableSeedSequence):
         return [_Key((*self._parts, child)) for child in range(first, self._children)]
 
 
+@functools.cache
+def _bit_generator() -> Any:
+    """On first use, since importing `numpy.random` takes a fifth of this library's own import time."""
+    np.random.bit_generator.ISpawnableSeedSequence.register(_Key)
+    return np.random.PCG64
+
+
 def stream(seed: int, *key: int | str) -> np.random.Generator:
     """The generator for one use of a seed, such as `stream(seed, "order", epoch)`."""
-    return np.random.Generator(np.random.PCG64(_Key((seed, *key))))  # type: ignore[arg-type]
+    return np.random.Generator(_bit_generator()(_Key((seed, *key))))
 
 
 def derive_seed(seed: int, *key: int | str) -> int:

@@ -249,7 +249,7 @@ class Draw(Expression):
     _seed: int | None
 
     def _reader(self, binder: Binder) -> Reader:
-        check_names("distribution", [self._distribution], _DISTRIBUTIONS)
+        _check_distribution(self._distribution)
         draw, seed = getattr(np.random.Generator, self._distribution), self._seed
         call = binder.caller(self._args, self._kwargs)
         binder.effects.ordered = True
@@ -261,7 +261,8 @@ class Draw(Expression):
         return f"R({describe_arguments((self._distribution, *self._args), self._kwargs)})"
 
 
-_DISTRIBUTIONS = frozenset(name for name in vars(np.random.Generator) if not name.startswith("_"))
+def _check_distribution(name: str) -> None:
+    check_names("distribution", [name], [each for each in vars(np.random.Generator) if not each.startswith("_")])
 
 
 def R(distribution: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Expression:
@@ -269,7 +270,7 @@ def R(distribution: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Express
     if not isinstance(distribution, str):
         distribution, args = "choice", (distribution, *args)
     distribution = "integers" if distribution == "randint" else distribution
-    check_names("distribution", [distribution], _DISTRIBUTIONS)
+    _check_distribution(distribution)
     return Draw(distribution, args, kwargs, None if seed is None else as_seed(seed))
 
 
