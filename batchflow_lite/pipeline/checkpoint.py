@@ -152,9 +152,11 @@ class Checkpoints:
         }
 
     def _refuse_differences(self, there: Mapping[str, Any], here: Mapping[str, Any], subject: str = "") -> None:
+        # An option that one side lacks came with another version of a library. What holds it is still compared.
+        keys = [key for key in {**there, **here} if "/" not in key or (key in there and key in here)]
         differences = [
             f"{key} is {there.get(key)!r} there and {here.get(key)!r} here"
-            for key in dict.fromkeys([*there, *here])
+            for key in keys
             if there.get(key) != here.get(key)
         ]
         if differences:

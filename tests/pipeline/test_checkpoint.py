@@ -128,7 +128,7 @@ def folder(tmp_path_factory):
         ({}, {"shuffle": 1}, "seed is 0 there and 1 here"),
         ({}, {"n_epochs": 1}, "at step 10, past this run's 5 steps"),
         ({"network": lambda: dense(2)}, {}, "model 'net': layer 0/units is 1 there and 2 here"),
-        ({"network": regularized}, {}, "kernel_regularizer/class_name is None there and 'L2' here"),
+        ({"network": regularized}, {}, "kernel_regularizer is None there and 'set' here"),
         ({"loss": "mae"}, {}, "loss is 'mse' there and 'mae' here"),
         ({"optimizer": "SGD"}, {}, "'Adam' there and 'SGD' here"),
     ],
@@ -140,6 +140,13 @@ def test_a_checkpoint_of_another_job_is_refused_with_the_difference(folder, chan
             **{"batch_size": 10, "shuffle": 0, "n_epochs": 3} | options, checkpoint=folder
         )
     assert sorted(folder.iterdir()) == files
+
+
+def test_an_option_that_a_later_keras_adds_does_not_make_another_model(tmp_path, monkeypatch):
+    job(linear).run(10, shuffle=0, checkpoint=tmp_path)
+    get_config = keras.layers.Dense.get_config
+    monkeypatch.setattr(keras.layers.Dense, "get_config", lambda layer: get_config(layer) | {"new_option": 1})
+    assert len(job(linear).run(10, shuffle=0, n_epochs=2, checkpoint=tmp_path).v("loss")) == 10
 
 
 def test_two_runs_cannot_write_one_folder(tmp_path):

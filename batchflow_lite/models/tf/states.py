@@ -79,11 +79,12 @@ def _describe(label: str, value: Any) -> dict[str, Any]:
         is_keras_config = isinstance(value, dict)  # a `Config` is the user's, and its names are meant
         pairs: Any = value.items() if isinstance(value, Mapping) else enumerate(value)
         pairs = [pair for pair in pairs if not (is_keras_config and pair[0] in _INCIDENTAL)]
-        return {name: each for key, part in pairs for name, each in _describe(f"{label}/{key}", part).items()}
+        parts = {name: each for key, part in pairs for name, each in _describe(f"{label}/{key}", part).items()}
+        return {label: "set" if is_keras_config else sorted(str(key) for key, _ in pairs), **parts}
     facts = {label: getattr(value, "__name__", type(value).__name__)}
     # The configs of users' layers may fail or vary, and a nested model is described through its layers.
     is_stable = type(value).__module__.startswith("keras.") and not isinstance(value, keras.Model | keras.layers.Lambda)
-    return facts | _describe(label, value.get_config()) if is_stable and hasattr(value, "get_config") else facts
+    return _describe(label, value.get_config()) | facts if is_stable and hasattr(value, "get_config") else facts
 
 
 def _random_state(network: keras.Model) -> list[Any]:
