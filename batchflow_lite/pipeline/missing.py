@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch
-from batchflow_lite.expressions import Effects, Reader
+from batchflow_lite.expressions import Reader
 from batchflow_lite.tables.values import are_missing, missing_error
 
 
-def refusing_missing(read_feeds: Reader, feeding: Effects, lineage: Mapping[str, set[str]]) -> Reader:
-    """`read_feeds`, with an error that names the column that a missing value came from."""
-    fed = [name for kind, name in feeding.reads if kind == "B" and name is not None]
-    suspects = sorted({origin for name in fed for origin in lineage.get(name, (name,))})
+def refusing_missing(read_feeds: Reader, origins: set[str]) -> Reader:
+    """`read_feeds`, with an error that names which of the `origins` a missing value came from."""
+    suspects = sorted(origins)
 
     def read(batch: Batch) -> Any:
         feeds = read_feeds(batch)

@@ -74,7 +74,8 @@ class ModelStep(Step):
         named = {key: group(value, Expression) for key, value in name_feeds(self.args, named).items()}
         read_feeds = _feed_reader(feeder, named)
         if setting.lineage or getattr(setting.run.dataset, "table", None) is not None:
-            read_feeds = refusing_missing(read_feeds, feeder.effects, setting.lineage)
+            fed = [each for kind, each in feeder.effects.reads if kind == "B" and each is not None]
+            read_feeds = refusing_missing(read_feeds, setting.origins_of(fed))
         window = model.open_window(self.mode, fetch_names(fetches), setting.run.batch_sizes)
         readings = setting.state.readings
 

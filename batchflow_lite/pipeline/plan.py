@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -107,6 +107,10 @@ class Setting:
     def has_stale_models(self) -> bool:
         """Whether a model was reset or loaded since the steps were bound."""
         return any(self.state.model(name) is not model for name, model in self.models.items())
+
+    def origins_of(self, names: Iterable[str]) -> set[str]:
+        """The columns that these components came from."""
+        return {origin for name in names for origin in self.lineage.get(name, (name,))}
 
     def binder(self) -> Binder:
         return Binder(self.state, self.batch_class)

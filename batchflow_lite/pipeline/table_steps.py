@@ -47,8 +47,7 @@ def _mapping(step: Step, links: Sequence[tuple[Names, Names, Callable[..., np.nd
     """A step that sets each link's destinations to its function of its sources."""
     read, written = [name for each in links for name in each[0]], tuple(name for each in links for name in each[1])
     for sources, destinations, _ in links:
-        origins = {origin for name in sources for origin in setting.lineage.get(name, (name,))}
-        setting.lineage.update(dict.fromkeys(destinations, origins))
+        setting.lineage.update(dict.fromkeys(destinations, setting.origins_of(sources)))
 
     def run(batch: Batch) -> Batch:
         results = [function(read_columns(batch, sources)) for sources, _, function in links]
@@ -88,15 +87,7 @@ class FittedStep(Step):
             if self.is_inverse:
                 links.append((destinations, sources, fitted.backward(", ".join(destinations))))
             else:
-                function = fitted.forward(", ".join(sources))
-                # `impute` gives back the very array that has nothing missing, which a new name must not share.
-                links.append(
-                    (
-                        sources,
-                        destinations,
-                        _copying(function) if self.kind == "impute" and sources != destinations else function,
-                    )
-                )
+                links.append((sources, destinations, fitted.forward(", ".join(sources))))
         bound = _mapping(self, links, setting)
         if self.kind == "transform":  # nothing says that a transformer treats each row alone
             bound.rowwise = False
@@ -120,10 +111,6 @@ class FittedStep(Step):
         return f"{self.kind}({describe_arguments((sources,), named)}){'.inverse()' * self.is_inverse}"
 
 
-def _copying(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda values: function(values).copy()
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Stack(Step):
     sources: Names
@@ -131,7 +118,7 @@ class Stack(Step):
 
     def bind(self, setting: Setting) -> Bound:
         sources, destination = self.sources, self.destination
-        setting.lineage[destination] = {origin for name in sources for origin in setting.lineage.get(name, (name,))}
+        setting.lineage[destination] = setting.origins_of(sources)
 
         def run(batch: Batch) -> Batch:
             set_component(

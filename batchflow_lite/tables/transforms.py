@@ -102,7 +102,7 @@ class Filling:
             values = as_numbers(values, name) if is_number else values
             missing = are_missing(values)
             if not missing.any():
-                return values
+                return values.copy()  # like every transform's result, it may get another name
             if values.dtype.kind == "M":
                 return np.where(missing, np.datetime64(self.value), values)
             return np.where(missing, self.value, values if is_number else values.astype(object))

@@ -172,3 +172,9 @@ def test_booleans_dates_and_numbers_encode_the_same_however_a_request_spells_the
         loaded(flag="NA", day=None)
     one_hot = Pipeline().transform("year", preprocessing.OneHotEncoder(), dst="out").fit(CARS)
     assert one_hot(year="2016").out.tolist() == [[0, 1, 0, 0, 0]]
+
+
+def test_an_imputed_column_under_a_new_name_is_its_own_array():
+    batch = Pipeline().impute("x", dst="y").fit(Dataset.from_arrays(x=[1.0, 2.0]))(x=[3.0])
+    batch.y += 1
+    assert (batch.x.tolist(), batch.y.tolist()) == ([3], [4])

@@ -51,6 +51,9 @@ def test_two_classes_score_the_positive_one():
     expected = {name: score(targets, proba >= 0.7) for name, score in SCORES.items()}
     expected |= {"specificity": tn / (tn + fp), "fdr": fp / (fp + tp), "npv": tn / (tn + fn), "true_negative": tn}
     expected |= {"plr": plr, "nlr": nlr, "dor": plr / nlr, "prevalence": targets.mean(), "for": fn / (fn + tn)}
+    expected |= {"fpr": fp / (fp + tn), "fnr": fn / (fn + tp), "true_positive": tp, "false_positive": fp}
+    expected |= {"false_negative": fn, "condition_positive": tp + fn, "condition_negative": fp + tn}
+    expected |= {"prediction_positive": tp + fp, "prediction_negative": fn + tn, "total_population": 50}
     for predictions, options in [
         (proba[:, None], {"axis": -1}),
         (logits, {"fmt": "logits"}),
