@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 from batchflow_lite.errors import UnknownNameError, unknown
@@ -87,6 +87,18 @@ class Config(MutableMapping[Any, Any]):
         value = self[key]
         del self[key]
         return value
+
+    put = __setitem__
+
+    def keys(self, flatten: bool = False) -> KeysView[Any]:
+        """The top-level keys, or with `flatten` the full keys of the leaves. `items` and `values` are alike."""
+        return KeysView(self.flatten() if flatten else self)
+
+    def items(self, flatten: bool = False) -> ItemsView[Any, Any]:
+        return ItemsView(self.flatten() if flatten else self)
+
+    def values(self, flatten: bool = False) -> ValuesView[Any]:
+        return ValuesView(self.flatten() if flatten else self)
 
     def update(self, other: Any = None, /, **entries: Any) -> None:
         """Merge in a mapping or a list of pairs, keeping the keys of a branch that it does not name."""

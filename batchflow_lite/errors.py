@@ -18,6 +18,10 @@ class StopPipeline(Exception):
     """Raise in an action to end the run normally."""
 
 
+class WorkerError(RuntimeError):
+    """A worker process died."""
+
+
 class DivergenceError(FloatingPointError):
     """A training step gave a loss or weights that are not finite, and was undone."""
 

@@ -62,6 +62,15 @@ def as_seed(value: object, option: str = "seed") -> int:
     raise TypeError(f"Expected an integer or a NumPy generator as `{option}`, found {value!r}.")
 
 
+def make_rng(seed: Any = None) -> Any:
+    """A generator from a seed, as BatchFlow makes it. `False` gives `None`, and a generator is returned as it is."""
+    if seed is False or isinstance(seed, np.random.Generator | np.random.RandomState):
+        return seed or None
+    if isinstance(seed, np.random.BitGenerator):
+        return np.random.Generator(seed)
+    return np.random.Generator(np.random.SFC64(None if seed is True else seed))
+
+
 def read_shuffle(shuffle: object) -> tuple[bool, int | None]:
     """Whether `shuffle` asks for a random order, and the seed that it names."""
     if shuffle is None or isinstance(shuffle, bool | np.bool_):

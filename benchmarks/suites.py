@@ -169,6 +169,47 @@ def batches():
     _verdict("against the fastest peer", min(row.values()) / ours, least=4)
 
 
+def images():
+    def per_image(contender, *args):
+        return measure(f"images.{contender}", *args).warm * 1e6
+
+    rows = {}
+    for title, resizes in {"crop, flip, scale to floats": False, "the same, and resize": True}.items():
+        rows[title] = {
+            "ours": per_image("augment_ours", resizes),
+            "tf.data": min(per_image("augment_tf_data", resizes, by_batch) for by_batch in (False, True)),
+            "DataLoader": min(per_image("augment_data_loader", resizes, workers) for workers in (0, 2)),
+        }
+    with tempfile.TemporaryDirectory() as folder:
+        _printed(f"images.write_photos({folder!r})")
+        for title, reduces in {"JPEG files": False, "JPEG files, peers at reduced size too": True}.items():
+            rows[title] = {
+                "ours": per_image("decode_ours", folder),
+                "tf.data": per_image("decode_tf_data", folder, reduces),
+                "DataLoader": per_image("decode_data_loader", folder, reduces),
+            }
+    _table("warm, µs an image", rows)
+    for (title, row), target in zip(rows.items(), (5, 5, 1.5, 1.5), strict=True):
+        _verdict(
+            f"{title}, against the faster peer", min(row["tf.data"], row["DataLoader"]) / row["ours"], least=target
+        )
+
+
+def processes():
+    row = {
+        title: measure("workers.python_action", depth).cold
+        for title, depth in {"serial": 0, "two processes": 2}.items()
+    }
+    _table("seconds, the workers' start included", {"a pure-Python action": row})
+    _verdict("two processes", row["serial"] / row["two processes"], least=1.7)
+
+
+def fashion():
+    accuracy, spent = _printed("images.fashion()")
+    _table("Fashion-MNIST", {"a CNN with augmentation": {"test accuracy, %": accuracy * 100, "seconds": spent}})
+    _verdict("the accuracy over 90%", accuracy / 0.9, least=1)
+
+
 def imports():
     def cost(code):
         return statistics.median(seconds(subprocess.check_call, [sys.executable, "-c", code]) for _ in range(21))
@@ -182,5 +223,18 @@ def imports():
 
 SUITES = {
     suite.__name__: suite
-    for suite in (small, large, unfused, validation, memory, tables, large_tables, batches, imports)
+    for suite in (
+        small,
+        large,
+        unfused,
+        validation,
+        memory,
+        tables,
+        large_tables,
+        batches,
+        images,
+        processes,
+        fashion,
+        imports,
+    )
 }

@@ -2,37 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar, overload
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, overload
+
+from batchflow_lite.parallel.turns import await_turn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+_locks: dict[str, threading.RLock] = {}
+
+
+class Traits(NamedTuple):
+    """What `@action` was told."""
+
+    pure: bool = False
+    use_lock: bool | str = False
+    no_eval: tuple[str, ...] = ()
 
 
 @overload
 def action(method: Method, /) -> Method: ...
 @overload
-def action(*, pure: bool = False) -> Callable[[Method], Method]: ...
-def action(method: Any = None, /, *, pure: bool = False) -> Any:
+def action(
+    *, pure: bool = False, use_lock: bool | str = False, no_eval: str | Sequence[str] = ()
+) -> Callable[[Method], Method]: ...
+def action(
+    method: Any = None, /, *, pure: bool = False, use_lock: bool | str = False, no_eval: str | Sequence[str] = ()
+) -> Any:
     """Make a batch method a pipeline step. It must return a batch, usually `self`.
 
-    `pure=True` promises that it reads no Keras model, which keeps training fused when you hold that model.
+    Args:
+        method: The method.
+        pure: Promises that it reads no Keras model, which keeps training fused when you hold that model.
+        use_lock: Run it for one batch at a time, in order, also with prefetch. Actions may share a lock by name.
+        no_eval: Keyword arguments whose expressions it receives as they are.
     """
 
-    def mark(marked: Method) -> Method:
-        marked.is_pure_action = pure  # type: ignore[attr-defined]
+    def mark(marked: Any) -> Any:
+        if use_lock:
+            marked = _locked(marked, use_lock if isinstance(use_lock, str) else marked.__qualname__)
+        marked.action_traits = Traits(pure, use_lock, (no_eval,) if isinstance(no_eval, str) else tuple(no_eval))
         return marked
 
     return mark if method is None else mark(method)
 
 
+def _locked(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with lock_named(name):
+            return method(*args, **kwargs)
+
+    return locked
+
+
+def lock_named(name: str) -> threading.RLock:
+    await_turn()  # first, since a later batch that held the lock while it waited would block an earlier one
+    return _locks.setdefault(name, threading.RLock())
+
+
 def is_action(batch_class: type, name: str) -> bool:
     """Whether this class has the action. Overriding an action makes an action."""
-    return any(hasattr(vars(base).get(name), "is_pure_action") for base in batch_class.__mro__)
+    return any(hasattr(vars(base).get(name), "action_traits") for base in batch_class.__mro__)
 
 
-def is_pure(batch_class: type, name: str) -> bool:
-    """Whether the action was declared `pure=True`."""
-    return getattr(getattr(batch_class, name, None), "is_pure_action", False)
+def traits_of(batch_class: type, name: str) -> Traits:
+    """How this class's own form of the action was declared."""
+    return getattr(getattr(batch_class, name, None), "action_traits", Traits())
 
 
 def actions_of(batch_class: type) -> list[str]:

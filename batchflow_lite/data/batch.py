@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from batchflow_lite.data.actions import action
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.sources import Column, read_source
+from batchflow_lite.data.rows import join_rows
+from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
 from batchflow_lite.errors import check_names, unknown
+from batchflow_lite.parallel.turns import Absent
 from batchflow_lite.rng import fresh_seed, stream
 from batchflow_lite.tables.options import FORMATS, is_table_path
+
+if TYPE_CHECKING:
+    from batchflow_lite.data.dataset import Dataset
 
 Value = TypeVar("Value")
 AnyBatch = TypeVar("AnyBatch", bound="Batch")
 
 _MOST_SOURCES_KEPT = 8
+_reading = threading.RLock()
+
+#: While a parallel action works on one item, the function that gives that item's generator.
+item_random: ContextVar[Callable[[], np.random.Generator] | None] = ContextVar("item_random", default=None)
 
 
 @dataclass(eq=False)
@@ -45,11 +56,12 @@ class RunContext:
             (name, part if isinstance(part, str | os.PathLike) else id(part)) for name, part in parts.items()
         )
         key = identity, how
-        if key not in self._sources:
-            if len(self._sources) == _MOST_SOURCES_KEPT:
-                del self._sources[next(iter(self._sources))]
-            self._sources[key] = parts, read()  # `parts` keeps the ids in use
-        return self._sources[key][1]
+        with _reading:
+            if key not in self._sources:
+                if len(self._sources) == _MOST_SOURCES_KEPT:
+                    del self._sources[next(iter(self._sources))]
+                self._sources[key] = parts, read()  # `parts` keeps the ids in use
+            return self._sources[key][1]
 
 
 class _Derived(Generic[Value]):
@@ -71,6 +83,11 @@ class Batch:
     """
 
     components: tuple[str, ...] = ()
+    #: The `src`, `dst`, `target` and other options that `apply_parallel` has unless it is given them.
+    apply_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    #: How few arrays may be given for the first components, leaving the others empty. By default, all are needed.
+    _fewest_components: ClassVar[int | None] = None
 
     # Public names belong to users' components, so the library's own state is underscored.
     _whole: DatasetIndex
@@ -83,7 +100,10 @@ class Batch:
 
     def __init_subclass__(cls) -> None:
         if not isinstance(cls.components, property):
-            cls.components = _as_names(cls.components)
+            cls.components = as_names(cls.components)
+        for name, member in list(vars(cls).items()):
+            if hasattr(member, "for_one_item"):  # BatchFlow's way to call an `@apply_parallel` method from another
+                setattr(cls, f"_{name}_", member.for_one_item)
 
     def __init__(self, index: Any, dataset: Any = None, pipeline: Any = None, preloaded: Any = None) -> None:
         self._index = self._whole = index if isinstance(index, DatasetIndex) else DatasetIndex(index)
@@ -131,10 +151,10 @@ class Batch:
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled batch carries its own rows, and not its dataset or pipeline."""
-        index = DatasetIndex(np.unique(index_of(self).indices))
-        index = index.at_root_positions(index.get_pos(index_of(self).indices))
+        index = index_of(self).detached()
         own = {name: getattr(self, name) for name in self._columns}
-        run = RunContext(self._run.seed, first_batch=self._run.first_batch, total=self._run.total)
+        absent = None if self._run.pipeline is None else Absent()
+        run = RunContext(self._run.seed, absent, first_batch=self._run.first_batch, total=self._run.total)
         place = {"_whole": index, "_index": index, "_positions": index.positions}
         return self.__dict__ | own | place | {"_columns": {}, "_run": run}
 
@@ -171,7 +191,7 @@ class Batch:
 
     @_Derived
     def random(self) -> np.random.Generator:
-        """A generator of this batch's own, fixed by the run's seed and the batch's number."""
+        """A generator fixed by the run's seed and the batch's number. In a parallel action, each item has its own."""
         return random_of(self)
 
     @_Derived
@@ -194,6 +214,52 @@ class Batch:
         """The items, in order."""
         return list(self)
 
+    @_Derived
+    def array_of_nones(self) -> np.ndarray:
+        """An array of objects with a place for each item."""
+        return np.full(len(self), None)
+
+    @classmethod
+    def from_data(cls, index: Any = None, data: Any = None) -> Self:
+        """A batch with this data. Without an index, its ids are the row numbers."""
+        return cls(count_rows(data) if index is None else index, preloaded=data)
+
+    @classmethod
+    def merge(
+        cls, batches: Sequence[Batch], batch_size: int | None = None, components: Any = None, batch_class: Any = None
+    ) -> tuple[Batch, Batch | None]:
+        """The first `batch_size` items of these batches as one batch, and any others as a second."""
+        from batchflow_lite.data.merging import merge
+
+        return merge(batch_class or cls, batches, batch_size, as_names(components))
+
+    @classmethod
+    def merge_component(cls, component: str, data: Sequence[Any]) -> Any:
+        """One component of several batches as one. Override it for a component that is not a row for each item."""
+        return join_rows(data)
+
+    def as_dataset(self) -> Dataset:
+        """A dataset of this batch's items, as they are now."""
+        from batchflow_lite.data.dataset import Dataset
+
+        ids = index_of(self).indices
+        rows = {name: dict(zip(ids.tolist(), values, strict=True)) for name, values in filled(self)}
+        return Dataset(ids, type(self)).with_columns(rows)
+
+    def deepcopy(self) -> Self:
+        """A batch with copies of the components."""
+        return copy.deepcopy(self)
+
+    def run_once(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """An `init` for `inbatch_parallel` that makes one call for the whole batch."""
+        return [[]]
+
+    def get_errors(self, results: Iterable[Any]) -> list[Exception] | None:
+        """The errors among the results that a `post` function receives, or `None`."""
+        from batchflow_lite.data.items import errors_among
+
+        return errors_among(results) or None
+
     def get(self, item: Any = None, component: str | None = None) -> Any:
         """An item, a component, or one item's part of a component."""
         holder = self if item is None else self[item]
@@ -206,7 +272,7 @@ class Batch:
     @action(pure=True)
     def add_components(self, components: str | Sequence[str], init: Any = None) -> Self:
         """Add components to this batch, with `init` as their values."""
-        names = _as_names(components)
+        names = as_names(components)
         values = [init] * len(names) if init is None or isinstance(components, str) else init
         if len(values) != len(names):
             raise ValueError(f"Expected a value for each of {names}, found {len(values)} values.")
@@ -226,6 +292,13 @@ class Batch:
         A table takes the options of `Dataset.from_table`, and `index_col` to match its rows to ids.
         """
         return attach(self, load_columns(self._run, type(self), self._whole, src, fmt, dst, components, **options))
+
+    @action
+    def apply_parallel(self, func: Callable[..., Any], *args: Any, **options: Any) -> Self:
+        """Apply a function to each item of a component. The options are those of the `apply_parallel` decorator."""
+        from batchflow_lite.data.items import apply_to_items
+
+        return apply_to_items(self, func, args, options)
 
     @action(pure=True)
     def do_nothing(self, *args: Any, **kwargs: Any) -> Self:
@@ -274,18 +347,25 @@ def load_columns(
     if dst is not None and components is not None:
         raise TypeError("`dst` and `components` mean the same: give one.")
     check_names("format", [] if fmt is None else [fmt], ["npy", *FORMATS])
-    dst, declared = components if dst is None else dst, batch_class.components
+    dst, declared = components if dst is None else dst, declared_for(batch_class, src)
     is_table = fmt in FORMATS or (fmt is None and is_table_path(src))
     check_names("argument of load", () if is_table else options, ["src", "fmt", "dst", "components"])
 
     def read() -> dict[str, Column]:
         if not is_table:
             return read_source(src, dst, declared, index)
-        names = _as_names(dst) or declared
+        names = as_names(dst) or declared
         columns = table_source(src, names, index, options | {"fmt": fmt})
         return read_source(columns, names or list(columns), (), index)
 
     return run.read(src, (repr((dst, fmt, options)), declared, index.root), read)
+
+
+def declared_for(batch_class: type[Batch], source: Any) -> tuple[str, ...]:
+    """The components that a source fills if it names none."""
+    if batch_class._fewest_components is None or not isinstance(source, tuple | np.ndarray):
+        return batch_class.components
+    return batch_class.components[: max(len(_as_tuple(source)), batch_class._fewest_components)]
 
 
 def attach(batch: AnyBatch, columns: Mapping[str, Column]) -> AnyBatch:
@@ -293,6 +373,11 @@ def attach(batch: AnyBatch, columns: Mapping[str, Column]) -> AnyBatch:
     for name, column in columns.items():
         set_component(batch, name, column.take(batch._positions))
     return batch
+
+
+def filled(batch: Batch) -> list[tuple[str, Any]]:
+    """The names and values of the components that have been loaded."""
+    return [(name, values) for name in batch.components if (values := getattr(batch, name)) is not None]
 
 
 def set_component(batch: Batch, name: str, value: Any) -> None:
@@ -327,6 +412,8 @@ def index_of(batch: Batch) -> DatasetIndex:
 
 def random_of(batch: Batch) -> np.random.Generator:
     """`batch.random`, whatever its components are called."""
+    if (of_item := item_random.get()) is not None:
+        return of_item()
     if batch._random is None:
         batch._random = stream(batch._run.seed, "batch", batch._number)
     return batch._random
@@ -337,7 +424,7 @@ def iteration_of(batch: Batch) -> int:
     return batch._number - batch._run.first_batch + 1
 
 
-def _as_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
+def as_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
 

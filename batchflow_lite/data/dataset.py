@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch, refuse_reserved
+from batchflow_lite.data.batch import Batch, declared_for, refuse_reserved
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.sources import Column, as_array, read_source
+from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
 from batchflow_lite.errors import check_names, nearest
@@ -41,7 +41,7 @@ class Dataset(Splittable):
         self.preloaded = preloaded
         self.columns: dict[str, Column] = {}
         if preloaded is not None:
-            self.columns = read_source(preloaded, None, batch_class.components, self.index)
+            self.columns = read_source(preloaded, None, declared_for(batch_class, preloaded), self.index)
         #: Where the rows came from, for a dataset that was read from a table.
         self.table: Table | None = None
         self._own_pipeline: Pipeline | None = None
@@ -78,10 +78,60 @@ class Dataset(Splittable):
         refuse_reserved(arrays)
         name, first = next(iter(arrays.items()))
         arrays[name] = first if hasattr(first, "iloc") else as_array(name, first)
-        dataset = cls(len(arrays[name]), batch_class)
-        dataset.preloaded = arrays
-        dataset.columns = read_source(arrays, list(arrays), (), dataset.index)
+        return cls(len(arrays[name]), batch_class).with_columns(arrays)
+
+    @classmethod
+    def from_folders(
+        cls, path: Any, /, *, classes: Sequence[str] | None = None, pattern: str | None = None, batch_class: Any = None
+    ) -> Self:
+        """A dataset of the files in a folder for each class, with `labels` and, on the dataset, their `classes`.
+
+        If `path` holds folders such as `train` and `test`, they become its parts. Classes are numbered over all
+        such folders, also when `path` is one of them, so a class that one lacks changes no label.
+
+        Args:
+            path: The folder.
+            classes: The names of the classes, in the order of their numbers. By default they are sorted.
+            pattern: Which files of a class folder to take, such as `'*.wav'`. By default, the images at any depth.
+            batch_class: The class of its batches. For images it is `ImagesBatch`.
+        """
+        from batchflow_lite.data.files import scan_class_folders
+
+        if batch_class is None and pattern is None:
+            from batchflow_lite.images.batch import ImagesBatch
+
+            batch_class = ImagesBatch
+        index, labels, names, parts = scan_class_folders(path, classes, pattern)
+        dataset = cls(index, batch_class or Batch, classes=names).with_columns({"labels": labels})
+        vars(dataset).update({name: dataset._subset_at(positions) for name, positions in parts.items()})
         return dataset
+
+    @classmethod
+    def from_dataset(cls, dataset: Self, index: Any, batch_class: type[Batch] | None = None) -> Self:
+        """The part of a dataset with these ids, perhaps with another batch class."""
+        subset = dataset.create_subset(index)
+        subset.batch_class = batch_class or dataset.batch_class
+        return subset
+
+    def with_columns(self, arrays: Mapping[str, Any]) -> Self:
+        """A copy, not split, with these components too. Each has a row for every item of the whole dataset."""
+        extended = self._with_index(self.index)
+        extended.preloaded = arrays if self.preloaded is None else self.preloaded
+        extended.columns = self.columns | read_source(arrays, list(arrays), (), self.index)
+        check_paired(list(extended.columns.values()), self.index.root)
+        return extended
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_own_pipeline": None}
+
+    def copy(self) -> Self:
+        """A dataset of the same items, data and parts, with its own position in them."""
+        return copy.copy(self)
+
+    @property
+    def data(self) -> Any:
+        """The data that was preloaded."""
+        return self.preloaded
 
     @property
     def indices(self) -> np.ndarray:
@@ -117,9 +167,7 @@ class Dataset(Splittable):
 
     def create_batch(self, ids: Any, pos: bool = False) -> Batch:
         """The batch of these ids, or with `pos=True` of the items at these positions."""
-        ids = ids.indices if isinstance(ids, DatasetIndex) else ids
-        positions = np.atleast_1d(self.index.positions[ids if pos else self.index.get_pos(ids)])
-        return self.batch_class(self.index.at_root_positions(positions), dataset=self)
+        return self.batch_class(self.index.create_batch(ids, pos), dataset=self)
 
     def gen_batch(self, *args: Any, **options: Any) -> Iterator[Batch]:
         """Yield batches. See `Pipeline.gen_batch`."""
@@ -143,7 +191,7 @@ class Dataset(Splittable):
 
     def _with_index(self, index: DatasetIndex) -> Self:
         subset = copy.copy(self)
-        subset.index, subset._own_pipeline = index, None
+        subset.index = index
         subset._forget_parts()
         return subset
 

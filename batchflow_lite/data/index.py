@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from batchflow_lite.data.sources import Column, as_array, check_paired
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.errors import UnknownNameError
+from batchflow_lite.rng import fresh_seed, read_shuffle, stream
+
+if TYPE_CHECKING:
+    from batchflow_lite.data.dataset import Dataset
 
 
 class DatasetIndex(Splittable):
@@ -37,6 +41,7 @@ class DatasetIndex(Splittable):
         self.positions = positions
         self._indices: np.ndarray | None = None
         self._lookup: dict[Any, int] | None = None
+        self._dataset: Dataset | None = None
         self._forget_parts()
 
     @staticmethod
@@ -46,6 +51,11 @@ class DatasetIndex(Splittable):
         if len(given) != 1:
             raise TypeError(f"Expected a size or a sequence of ids, found {len(given)} arguments.")
         return given[0]
+
+    @classmethod
+    def from_index(cls, *args: Any, **kwargs: Any) -> Self:
+        """The same as the constructor."""
+        return cls(*args, **kwargs)
 
     @classmethod
     def concat(cls, *indices: DatasetIndex) -> DatasetIndex:
@@ -104,12 +114,52 @@ class DatasetIndex(Splittable):
         wanted = _unique_ids(ids.indices if isinstance(ids, DatasetIndex) else ids)
         return self._subset_at(self._positions_of(wanted))
 
+    def create_batch(self, index: Any, pos: bool = True, as_array: bool = False) -> Any:
+        """The items at these positions, or with `pos=False` of these ids: as an index, or an array of ids."""
+        index = index.indices if isinstance(index, DatasetIndex) else index
+        batch = self.at_root_positions(np.atleast_1d(self.positions[index if pos else self.get_pos(index)]))
+        return batch.indices if as_array else batch
+
+    def gen_batch(self, *args: Any, **options: Any) -> Iterator[DatasetIndex]:
+        """Yield the index of each batch. See `Pipeline.gen_batch`."""
+        return (batch.index for batch in self._as_dataset().gen_batch(*args, **options))
+
+    def next_batch(self, *args: Any, **options: Any) -> DatasetIndex:
+        """The index of the next batch. See `Pipeline.next_batch`."""
+        return self._as_dataset().next_batch(*args, **options).index
+
+    def reset(self, what: str = "iter") -> None:
+        """Start `gen_batch` and `next_batch` from the beginning."""
+        self._as_dataset().reset(what)
+
+    def shuffle(self, shuffle: Any = True) -> np.ndarray:
+        """The positions of the items, in a random order if `shuffle` is `True` or a seed."""
+        shuffled, seed = read_shuffle(shuffle)
+        random = stream(fresh_seed() if seed is None else seed, "order", 0)
+        return random.permutation(len(self)) if shuffled else np.arange(len(self))
+
+    def _as_dataset(self) -> Dataset:
+        from batchflow_lite.data.dataset import Dataset
+
+        if self._dataset is None:
+            self._dataset = Dataset(self)
+        return self._dataset
+
     def at_root_positions(self, positions: np.ndarray) -> Self:
         """The items at these positions of `root`, unchecked: a batch drawn with replacement repeats some."""
         subset = object.__new__(type(self))
         subset.__dict__.update(self.__dict__)
         subset._become(self.root, positions)
         return subset
+
+    def detached(self) -> DatasetIndex:
+        """The same items, with no tie to the rest of the root."""
+        distinct, positions = np.unique(self.positions, return_inverse=True)
+        own = self._index_of_own(self.root.indices[distinct])
+        return own.at_root_positions(positions)
+
+    def _index_of_own(self, ids: np.ndarray) -> DatasetIndex:
+        return DatasetIndex(ids)
 
     def _subset_at(self, positions: np.ndarray) -> Self:
         return self.at_root_positions(self.positions[positions])

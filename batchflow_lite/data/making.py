@@ -13,6 +13,7 @@ from batchflow_lite.data.batch import Batch, RunContext, take_shadowed
 
 if TYPE_CHECKING:
     from batchflow_lite.data.dataset import Dataset
+    from batchflow_lite.data.index import DatasetIndex
 
 #: Makes the batch with this number from positions in the root index.
 BatchMaker = Callable[[np.ndarray, int], Batch]
@@ -67,6 +68,26 @@ def succeed(new: Batch, old: Batch) -> Batch:
     """Let a batch that an action returned take the place of the one that it was given."""
     new._run, new._number, new._random = old._run, old._number, old._random
     return new
+
+
+def detach(batch: Batch, root: DatasetIndex) -> Any:
+    """What a worker sends back of a batch. The caller has the index, and the columns that are still unread."""
+    if batch._whole.root is not root:
+        return batch
+    state = {name: value for name, value in vars(batch).items() if name not in ("_whole", "_index", "_run")}
+    return type(batch), state | {"_columns": bool(batch._columns)}
+
+
+def reattach(detached: Any, run: RunContext) -> Batch:
+    """The reverse of `detach`."""
+    if isinstance(detached, Batch):
+        detached._run = run
+        return detached
+    batch_class, state = detached
+    batch: Batch = object.__new__(batch_class)
+    columns = run.dataset.columns if state["_columns"] else {}
+    batch.__dict__ = state | {"_whole": run.dataset.index, "_run": run, "_columns": columns}
+    return batch
 
 
 def snapshot(batch: Batch, names: Iterable[str]) -> tuple[Batch, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -150,6 +151,17 @@ class Walk:
             sizes += [size] * full + [short] * (short > 0)
             self._advance(full + (short > 0), len(piece))
         return np.concatenate(pieces), sizes
+
+    def fork(self) -> Walk:
+        """A walk from here that moves on its own."""
+        twin = copy.copy(self)
+        twin.cursor = copy.copy(self.cursor)
+        return twin
+
+    @property
+    def is_between_epochs(self) -> bool:
+        """Whether the last batch ended an epoch, or the run."""
+        return not self.cursor.offset or self.cursor.batch >= self._end_batch
 
     def seek(self, done: int) -> None:
         """Go to where the run stands after `done` batches."""

@@ -103,6 +103,12 @@ def read_source(source: Any, dst: Any, declared: Sequence[str], index: DatasetIn
     return columns
 
 
+def count_rows(source: Any) -> int:
+    """The length of a source's first component."""
+    parts = source.values() if isinstance(source, Mapping) else source if isinstance(source, tuple) else [source]
+    return len(as_array("data", next(iter(parts))))
+
+
 def check_paired(columns: Sequence[Column], root: DatasetIndex) -> None:
     """Refuse columns whose rows may belong to different items, and warn once of rows that no item uses."""
     labelled = [column for column in columns if column.labels is not None]

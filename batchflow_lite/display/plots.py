@@ -12,6 +12,8 @@ from batchflow_lite.errors import import_extra
 
 _MOST_POINTS = 1000
 _MOST_LINES = 12
+_GRID_COLUMNS = 8
+_LONGEST_TITLE = 18
 _MOST_NUMBERED_CLASSES = 20
 _MOST_SCATTERED = 20_000
 
@@ -31,10 +33,10 @@ def _figure_class() -> Any:
     return Figure
 
 
-def _new_figure(width: float, height: float) -> tuple[Any, Any]:
+def _new_figure(width: float, height: float, **grid: Any) -> tuple[Any, Any]:
     pyplot = import_extra("matplotlib.pyplot", "plot")
     figure = pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=_figure_class())
-    return figure, figure.subplots()
+    return figure, figure.subplots(**grid)
 
 
 def _literal(text: Any) -> str:
@@ -106,4 +108,30 @@ def plot_predictions(targets: np.ndarray, predictions: np.ndarray) -> Any:
     axes.set_aspect("equal", "datalim")
     if 1 < targets.shape[1] <= _MOST_LINES:
         axes.legend()
+    return figure
+
+
+def plot_images(images: Sequence[np.ndarray], titles: Sequence[Any], masks: Sequence[np.ndarray] | None) -> Any:
+    """A grid of images. Each label of a mask but 0 is a tint."""
+    columns = max(1, min(len(images), _GRID_COLUMNS))
+    rows = max(1, -(-len(images) // columns))
+    figure, grid = _new_figure(1.25 * max(columns, 2), 1.45 * rows, nrows=rows, ncols=columns, squeeze=False)
+    low, high = min((each.min() for each in images), default=0), max((each.max() for each in images), default=1)
+    tops = (255,) if len(images) and images[0].dtype == np.uint8 else (1, 255)
+    # Pixels on a usual scale keep their brightness. Others, such as z-scores, are stretched.
+    low, high = next(((0, top) for top in tops if low >= -top / 4 and top / 8 < high <= top * 1.25), (low, high))
+    for axes in grid.flat:
+        axes.set_axis_off()
+    for number, (axes, image, title) in enumerate(zip(grid.flat, images, titles, strict=False)):
+        pixels = ((np.atleast_3d(image).astype(float) - low) / (float(high) - float(low) or 1)).clip(0, 1)
+        axes.imshow(pixels if pixels.shape[2] in (3, 4) else pixels[..., 0], cmap="gray", vmin=0, vmax=1)
+        text = str(title)
+        axes.set_title(_literal(text if len(text) <= _LONGEST_TITLE else f"...{text[3 - _LONGEST_TITLE :]}"), size=8)
+        if masks is not None:
+            mask = np.atleast_3d(masks[number])
+            labels = np.ma.masked_equal(mask.argmax(2) if mask.shape[2] > 1 else np.rint(mask[..., 0] * 1.0), 0)
+            extent = axes.images[0].get_extent()
+            axes.imshow(
+                (labels - 1) % 9, cmap="Set1", vmin=0, vmax=9, alpha=0.5, interpolation="nearest", extent=extent
+            )
     return figure

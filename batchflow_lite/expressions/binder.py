@@ -86,6 +86,8 @@ class Binder:
         self.scope = scope
         self.batch_class = batch_class
         self.effects = Effects()
+        #: Whether the expression being bound is inside `P`.
+        self.draws_per_item = False
 
     def reader(self, value: Any) -> Reader:
         """A function that gives `value` for a batch, with the expressions in it worked out."""

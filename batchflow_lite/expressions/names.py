@@ -1,4 +1,4 @@
-"""The lettered expressions: `B`, `V`, `C`, `D`, `F`, `R`, `I`, `M` and `W`."""
+"""The lettered expressions: `B`, `V`, `C`, `D`, `F`, `I`, `IF`, `M` and `W`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,11 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar
 
-import numpy as np
-
-from batchflow_lite.data.batch import Batch, iteration_of, random_of, set_component
+from batchflow_lite.data.batch import Batch, iteration_of, set_component
 from batchflow_lite.errors import UnknownNameError, check_names, unknown
 from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Scope, Writer
 from batchflow_lite.expressions.modes import COMBINE, MERGE, read_mode
 from batchflow_lite.expressions.tree import Call, Expression, Operation, describe, describe_arguments
-from batchflow_lite.rng import as_seed, stream
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -242,36 +239,23 @@ class W(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Draw(Expression):
-    _distribution: str
-    _args: tuple[Any, ...]
-    _kwargs: dict[str, Any]
-    _seed: int | None
+class IF(Expression):
+    """`true` or `false`, as `condition` is. Only the one chosen is worked out."""
+
+    condition: Any
+    true: Any
+    false: Any
 
     def _reader(self, binder: Binder) -> Reader:
-        _check_distribution(self._distribution)
-        draw, seed = getattr(np.random.Generator, self._distribution), self._seed
-        call = binder.caller(self._args, self._kwargs)
-        binder.effects.ordered = True
-        if seed is None:
-            return lambda batch: call(draw, batch, random_of(batch))
-        return lambda batch: call(draw, batch, stream(seed, "draw", batch._number))
+        condition, true, false = map(binder.reader, (self.condition, self.true, self.false))
+        return lambda batch: true(batch) if condition(batch) else false(batch)
+
+    def _writer(self, binder: Binder) -> Writer:
+        condition, true, false = binder.reader(self.condition), binder.writer(self.true), binder.writer(self.false)
+        return lambda batch, value: true(batch, value) if condition(batch) else false(batch, value)
 
     def __repr__(self) -> str:
-        return f"R({describe_arguments((self._distribution, *self._args), self._kwargs)})"
-
-
-def _check_distribution(name: str) -> None:
-    check_names("distribution", [name], [each for each in vars(np.random.Generator) if not each.startswith("_")])
-
-
-def R(distribution: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Expression:
-    """A random value: a NumPy distribution, as in `R('normal', 0, 1, size=B.size)`, or one of a list."""
-    if not isinstance(distribution, str):
-        distribution, args = "choice", (distribution, *args)
-    distribution = "integers" if distribution == "randint" else distribution
-    _check_distribution(distribution)
-    return Draw(distribution, args, kwargs, None if seed is None else as_seed(seed))
+        return f"IF({describe_arguments((self.condition, self.true, self.false), {})})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -295,6 +279,7 @@ class Iteration(Expression):
         return f"I({self._kind!r})"
 
 
+@Letter
 def I(kind: str = "current") -> Expression:  # noqa: E743
     """The batch's number in the run, from 1 (`'current'`), the run's length (`'total'`), or their `'ratio'`."""
     kinds = {"current": "current", "total": "total", "maximum": "total", "ratio": "ratio"}

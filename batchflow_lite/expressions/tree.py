@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Writer
+from batchflow_lite.parallel.turns import Absent
 
 #: Array methods that change nothing, so that calling them cannot be told from calling them later.
 _READING_METHODS = frozenset(
@@ -57,7 +59,7 @@ class Expression(Bindable):
     __eq__, __ne__ = _operator("eq"), _operator("ne")
     __hash__ = object.__hash__
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: builtins.str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return Attribute(self, name)
@@ -68,7 +70,7 @@ class Expression(Bindable):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Expression:
         return Call(self, args, kwargs)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: builtins.str, *inputs: Any, **kwargs: Any) -> Any:
         return Call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
     def __bool__(self) -> NoReturn:
@@ -77,10 +79,17 @@ class Expression(Bindable):
     def __iter__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no items until the pipeline runs. Index it, as in {self!r}[0].")
 
+    def str(self) -> Expression:
+        """The value as text."""
+        return Call(str, (self,), {})
+
+    def format(self, template: builtins.str) -> Expression:
+        """The value in a template, as in `V('loss').format('Loss: {:.3f}')`."""
+        return Call(template.format, (self,), {})
+
     def get(self, *, batch: Batch | None = None, pipeline: Any = None) -> Any:
         """Work out the value now, as an action does with an expression that it received through `W`."""
-        binder, batch = _bind_now(batch, pipeline)
-        return binder.reader(self)(batch)
+        return eval_expr(self, batch=batch, pipeline=pipeline)
 
     def set(self, value: Any, *, batch: Batch | None = None, pipeline: Any = None) -> None:
         """Store a value in this place now."""
@@ -88,10 +97,17 @@ class Expression(Bindable):
         binder.writer(self)(batch, value)
 
 
+def eval_expr(value: Any, *, batch: Batch | None = None, pipeline: Any = None) -> Any:
+    """`value`, with any expressions in it worked out now."""
+    binder, batch = _bind_now(batch, pipeline)
+    return binder.reader(value)(batch)
+
+
 def _bind_now(batch: Batch | None, pipeline: Any) -> tuple[Binder, Batch]:
     batch = Batch(0, pipeline=pipeline) if batch is None else batch
     pipeline = batch._run.pipeline if pipeline is None else pipeline
-    return Binder(_Outside() if pipeline is None else pipeline._state, type(batch)), batch
+    scope: Any = _Outside() if pipeline is None else pipeline if isinstance(pipeline, Absent) else pipeline._state
+    return Binder(scope, type(batch)), batch
 
 
 class _Outside:

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from batchflow_lite.parallel.turns import Stays, await_turn
+
 Mode = Literal["train", "predict"]
 
 
@@ -50,7 +52,7 @@ class Window(Protocol):
         """Run the steps, and empty the window."""
 
 
-class FusableModel(ABC):
+class FusableModel(Stays, ABC):
     """A model that can run many steps in one call."""
 
     #: While a pipeline holds steps of this model, the function that runs them.
@@ -63,6 +65,7 @@ class FusableModel(ABC):
 
     def settle(self) -> None:
         """Run any steps that wait. Every method that reads or changes the model starts with this."""
+        await_turn()
         if self.waiting is not None:
             self.waiting()
 

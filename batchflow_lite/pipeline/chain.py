@@ -25,6 +25,8 @@ _METRICS = {
     "class": "ClassificationMetrics",
     "classification": "ClassificationMetrics",
     "regression": "RegressionMetrics",
+    "segmentation": "SegmentationMetrics",
+    "mask": "SegmentationMetrics",
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.rows import join_rows
 from batchflow_lite.expressions.tree import Expression, describe
 from batchflow_lite.models.protocol import group
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
@@ -46,7 +47,7 @@ class Collect(Step):
             ]
         )
         order = None if (places[:-1] <= places[1:]).all() else np.argsort(places, kind="stable")
-        return join_rows([values for *_, values in self._batches], order)
+        return join_batches([values for *_, values in self._batches], order)
 
     def __repr__(self) -> str:
         return f"collect({describe(self.expression)})"
@@ -67,15 +68,12 @@ def copy_rows(value: Any, rows: int) -> Any:
     return array
 
 
-def join_rows(pieces: list[Any], order: np.ndarray | None = None) -> Any:
+def join_batches(pieces: list[Any], order: np.ndarray | None = None) -> Any:
     """What `copy_rows` gave for several batches, as one."""
     first = pieces[0]
     if isinstance(first, dict):
-        return {key: join_rows([piece[key] for piece in pieces], order) for key in first}
+        return {key: join_batches([piece[key] for piece in pieces], order) for key in first}
     if isinstance(first, tuple):
-        return tuple(join_rows(list(same), order) for same in zip(*pieces, strict=True))
-    if all(piece.shape[1:] == first.shape[1:] for piece in pieces):
-        joined = np.concatenate(pieces)
-    else:
-        joined = np.fromiter((row for piece in pieces for row in piece), object)
+        return tuple(join_batches(list(same), order) for same in zip(*pieces, strict=True))
+    joined = join_rows(pieces)
     return joined if order is None else joined[order]

@@ -11,6 +11,7 @@ from batchflow_lite.errors import UnknownNameError, nearest, unknown
 from batchflow_lite.expressions.tree import describe, describe_arguments
 from batchflow_lite.models.protocol import Model
 from batchflow_lite.models.sklearn import SklearnModel
+from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.pipeline.plan import Declaration
 from batchflow_lite.rng import derive_seed
 
@@ -99,6 +100,7 @@ class ModelStore:
             raise ValueError(f"There are two models called {name!r}: from {earlier.origin} and {declaration.origin}.")
 
     def get(self, name: str) -> Any:
+        await_turn()
         if name in self.held:
             return self.held[name]
         declaration = self._declaration(name)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from batchflow_lite.data.schedule import SCHEDULE_OPTIONS
+from batchflow_lite.data.schedule import SCHEDULE_OPTIONS, read_count
 from batchflow_lite.errors import unknown
 
 _BY_POSITION = SCHEDULE_OPTIONS[:5]
@@ -34,12 +34,31 @@ class RunOptions(TypedDict, total=False):
     notifier: bool
     #: `False` runs model steps a batch at a time. The results are the same.
     fuse: bool
+    #: How many batches to prepare ahead, in workers. The results are the same.
+    prefetch: int
+    #: The workers: `'threads'`, `'processes'` or `'ray'`.
+    target: str
+    #: Time each step, for `profile_info`.
+    profile: bool
+    #: What to `reset` first.
+    reset: Any
     #: A folder to save the run in as it goes, and to resume from. For `run` alone.
     checkpoint: str | os.PathLike[str]
     #: Steps between checkpoints. By default each epoch, but never so often that saving takes 5% of the time.
     checkpoint_every: int
     #: Let a checkpoint that holds users' own objects run the code that restores them.
     trust: bool
+
+
+def read_prefetch(options: Mapping[str, Any]) -> tuple[int, str | None]:
+    """How many batches to prepare ahead, and in what workers, if any. A `target` alone means one for each core."""
+    depth, target = read_count(options, "prefetch", least=0), options.get("target")
+    if not depth and target is None:
+        return 0, None
+    from batchflow_lite.parallel.executor import count_cores, read_target
+
+    target = read_target(target or "threads")
+    return (0, None) if depth == 0 else (depth or count_cores(), target)
 
 
 def read_options(args: tuple[Any, ...], given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

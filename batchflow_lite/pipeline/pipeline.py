@@ -10,16 +10,20 @@ from typing import Any, Self, Unpack
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.actions import actions_of, is_action
-from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.batch import Batch, filled
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
 from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names, nearest
-from batchflow_lite.expressions import Expression
+from batchflow_lite.expressions import B, Expression, F
 from batchflow_lite.expressions.modes import read_mode
+from batchflow_lite.models.protocol import group
+from batchflow_lite.parallel.turns import Stays, await_turn
 from batchflow_lite.pipeline import fitting, lone
 from batchflow_lite.pipeline.checkpoint import checkpointing
 from batchflow_lite.pipeline.collect import Collect
+from batchflow_lite.pipeline.combining import Merge
+from batchflow_lite.pipeline.data_chain import DataChain
 from batchflow_lite.pipeline.explain import explain
 from batchflow_lite.pipeline.history import histories
 from batchflow_lite.pipeline.model_files import write_model
@@ -27,6 +31,7 @@ from batchflow_lite.pipeline.model_store import ImportModel
 from batchflow_lite.pipeline.once import Once
 from batchflow_lite.pipeline.options import RunOptions, read_options
 from batchflow_lite.pipeline.plan import Plan, Step
+from batchflow_lite.pipeline.profile import Profile
 from batchflow_lite.pipeline.run import Run
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import (
@@ -38,14 +43,14 @@ from batchflow_lite.pipeline.steps import (
     is_any_action,
     unknown_action,
 )
-from batchflow_lite.pipeline.table_chain import TableChain
+from batchflow_lite.pipeline.synonyms import Synonyms
 from batchflow_lite.pipeline.variables import InitVariable
 
 _COLLECT_BATCH_SIZE = 256
 _FIT_BATCH_SIZE = 2048
 
 
-class Pipeline(TableChain):
+class Pipeline(DataChain, Synonyms, Stays):
     """Steps to run on each batch of a dataset. Without a dataset it is a template, to be bound with `>>` or `<<`.
 
     Chaining and the operators return a new pipeline with fresh variables and dynamic models, and never change
@@ -75,7 +80,15 @@ class Pipeline(TableChain):
     @property
     def config(self) -> Config:
         """The values that `C` reads."""
+        await_turn()
         return self._config
+
+    @property
+    def profile_info(self) -> Profile:
+        """The time in each step of the last run, which must have had `profile=True`."""
+        if self._state.profile is None:
+            raise ValueError("The last run was not profiled. Give it profile=True.")
+        return self._state.profile
 
     @property
     def before(self) -> Once:
@@ -181,7 +194,8 @@ class Pipeline(TableChain):
         `gen_batch` or `next_batch`.
         """
         if lazy:
-            self._options, self._open = read_options(args, options, self._options), None
+            self._options = read_options(args, options, self._options)
+            self._close()
             return self
         settings = self._read(args, options)
         with nullcontext() if settings.get("checkpoint") is None else checkpointing(settings) as checkpoints:
@@ -211,7 +225,10 @@ class Pipeline(TableChain):
 
         A tuple or a dict of expressions gives a tuple or a dict of arrays.
         """
-        settings = {"batch_size": self._options.get("batch_size", _COLLECT_BATCH_SIZE)}
+        if any(isinstance(step, Merge) for step in self._plan.walk()):
+            raise TypeError("`collect` gives a row for each item of the dataset, and `merge` brings in others.")
+        kept = {name: self._options[name] for name in ("batch_size", "prefetch", "target") if name in self._options}
+        settings: dict[Any, Any] = {"batch_size": _COLLECT_BATCH_SIZE, **kept}
         settings = self._state.evaluate(read_options(args, options, settings))
         if any(settings.get(name) for name in ("n_iters", "drop_last", "replace")) or settings.get("n_epochs", 1) != 1:
             raise TypeError("`collect` visits each item once, so it takes no n_iters, n_epochs, drop_last or replace.")
@@ -219,6 +236,27 @@ class Pipeline(TableChain):
         self._start((*self._plan.steps, step), settings).complete()
         assert self._dataset is not None
         return step.result(self._dataset.index)
+
+    def as_tf_dataset(
+        self, inputs: Any = None, targets: Any = None, sample_weight: Any = None, **options: Unpack[RunOptions]
+    ) -> Any:
+        """The batches as a `tf.data.Dataset`, for `keras.Model.fit`. Each pass over it is a new `gen_batch`.
+
+        Each argument is an expression, or a tuple or dict of them. With none, the elements are all the components.
+        """
+        from batchflow_lite.models.tf.datasets import as_tf_dataset
+
+        given = [group(each, Expression) for each in (inputs, targets, sample_weight) if each is not None]
+        if any(isinstance(each, str) for each in given) or (sample_weight is not None and targets is None):
+            raise TypeError("Expected expressions such as B.images for `inputs`, then `targets`, then `sample_weight`.")
+        read = self._state.binder().reader(tuple(given) if given else F(_components)(B()))
+
+        def generate() -> Iterator[Any]:
+            for batch in self.gen_batch(**options):
+                element = read(batch)
+                yield element[0] if len(element) == 1 else element
+
+        return as_tf_dataset(generate)
 
     def execute_for(self, batch: Batch) -> Batch:
         """Run the steps on this batch."""
@@ -233,7 +271,8 @@ class Pipeline(TableChain):
         parts = [part for each in what for part in ([each] if isinstance(each, str) else each)] or ["iter"]
         check_names("thing to reset", parts, ("iter", "variables", "vars", "models"))
         if "iter" in parts:
-            self._state.cursor, self._open = Cursor.start(), None
+            self._close()
+            self._state.cursor = Cursor.start()
         if "variables" in parts or "vars" in parts:
             self._state.variables.reset()
         if "models" in parts:
@@ -253,9 +292,17 @@ class Pipeline(TableChain):
             raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
         if self._open is not None:
             self._open[1].abandon()
+        if options.get("reset") and not how.get("continues"):
+            self.reset(("iter", "variables", "models") if options["reset"] is True else options["reset"])
         run = Run(self._state, steps, options, **how)
         self._open = None
         return run
+
+    def _close(self) -> None:
+        """End the run that `next_batch` draws from."""
+        if self._open is not None:
+            self._open[1].abandon()
+            self._open = None
 
     @staticmethod
     def _generate(run: Run) -> Iterator[Batch]:
@@ -287,6 +334,12 @@ class Pipeline(TableChain):
         if name not in variables and not nearest(name, variables.names, cutoff=0.75):
             InitVariable(name).declare(self._state)
         variables.writer(name, read_mode(mode))(value)
+
+    def delete_variable(self, name: str) -> None:
+        """Remove a variable now."""
+        self._state.variables.delete(name)
+
+    del_variable = delete_variable
 
     def get_model_by_name(self, name: str) -> Any:
         """A model, with every step so far applied."""
@@ -321,6 +374,10 @@ class Pipeline(TableChain):
     def plot(self, *variables: str, log: bool | None = None) -> Any:
         """A figure of these variables' histories, by default all, on one axis of training steps."""
         return plot_histories(histories(self._state, variables), log)
+
+
+def _components(batch: Batch) -> tuple[Any, ...]:
+    return tuple(values for _, values in filled(batch))
 
 
 def _stray(error: StopIteration) -> RuntimeError:

@@ -33,6 +33,10 @@ def _users_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def show_ids(ids: np.ndarray) -> str:
+    return np.array2string(ids, separator=", ", threshold=_MOST_IDS_SHOWN, formatter={"int": str}).replace("\n", "")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Written(ABC):
     """A link of a chain. It remembers where the user wrote it, so that an error can point there."""
@@ -48,9 +52,7 @@ class Written(ABC):
         note = f"In the step {self!r}, written at {self.origin}"
         if batch is not None and len(batch):
             ids = index_of(batch).indices
-            shown = np.array2string(ids, separator=", ", threshold=_MOST_IDS_SHOWN, formatter={"int": str})
-            shown = shown.replace("\n", "")
-            note += f", on batch {iteration_of(batch)} with ids {shown}"
+            note += f", on batch {iteration_of(batch)} with ids {show_ids(ids)}"
             if isinstance(error, ItemError) and error.item is None and error.row < len(ids):
                 error.item = ids.item(error.row)
                 table = getattr(batch._run.dataset, "table", None)
@@ -79,6 +81,10 @@ class Step(Written):
         """This step and any inside it."""
         yield self
 
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        """Whether it does nothing outside its batch but what its `Effects` show, and so may run out of order."""
+        return False
+
 
 @dataclass
 class Setting:
@@ -102,6 +108,8 @@ class Setting:
     #: The models that the steps use, by name, and those of them that they train.
     models: dict[str, Any] = field(default_factory=dict)
     trained: list[Any] = field(default_factory=list)
+    #: Expressions for the batches that `join` has for the next action.
+    joined: list[Any] = field(default_factory=list)
 
     @property
     def has_stale_models(self) -> bool:

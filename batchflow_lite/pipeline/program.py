@@ -7,9 +7,13 @@ from dataclasses import replace
 
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.making import has_own_constructor
+from batchflow_lite.data.schedule import Walk
 from batchflow_lite.data.sources import check_paired
+from batchflow_lite.pipeline.combining import Rebatch, Reservoir
 from batchflow_lite.pipeline.fusion import Segment, find_segments, takes_whole_windows
+from batchflow_lite.pipeline.leading import count_leading
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
+from batchflow_lite.pipeline.profile import Profile
 from batchflow_lite.pipeline.queue import MOST_KEPT_BYTES, Queue
 from batchflow_lite.pipeline.steps import bind_all, run_all
 
@@ -17,7 +21,15 @@ from batchflow_lite.pipeline.steps import bind_all, run_all
 class Program:
     """What the run loop executes."""
 
-    def __init__(self, steps: tuple[Step, ...], setting: Setting, fuse: bool) -> None:
+    def __init__(
+        self,
+        steps: tuple[Step, ...],
+        setting: Setting,
+        fuse: bool,
+        target: str | None = None,
+        profile: Profile | None = None,
+    ) -> None:
+        """`target` is the kind of worker that may take the leading steps."""
         self.setting = setting
         #: The steps as written.
         self.written = bind_all(steps, setting)
@@ -27,15 +39,36 @@ class Program:
         }
         if setting.index is not None:
             check_paired(setting.columns, setting.index.root)
-        self.segments = find_segments(self.bound) if fuse else []
-        fused = [segment for segment in self.segments if segment.obstacle is None]
-        self.queue = Queue(setting.state, setting.run, fused)
-        #: The steps to run for each batch.
-        self.steps = self._route(fused) if fused else self.bound
         self.constructs_batches = has_own_constructor(setting.batch_class)
-        #: Whether `run_joined` can take the place of `steps`.
+        count = 0 if target is None else count_leading(self.bound, setting, with_predictions=target == "ray")
+        self.segments = [each for each in find_segments(self.bound) if fuse and each.call not in self.bound[:count]]
+        fused = [segment for segment in self.segments if segment.obstacle is None]
+        #: Whether `run_joined` can take the place of `steps`. Workers would only slow that down.
         self.joins = len(fused) == 1 and not self.constructs_batches and takes_whole_windows(self.bound, fused[0])
+        #: The steps that workers run.
+        self.ahead = self.bound[: 0 if self.joins else count]
+        self._reservoirs = [each.run for each in self.bound if isinstance(each.run, Reservoir)]
+        self.regroups = bool(self._reservoirs)
+        own = self.bound[len(self.ahead) :]
+        if profile is not None:
+            for each in own:
+                each.run = profile.timed(each.step, each.run)
+        self.queue = Queue(setting.state, setting.run, fused, profile)
+        #: The steps that the caller runs for each batch.
+        self.steps = self._route(own, fused) if fused else own
+        self._tails = [self.steps[n + 1 :] for n, each in enumerate(self.steps) if isinstance(each.step, Rebatch)]
         self._most_joined = 1
+
+    def regrouped(self, walk: Walk) -> tuple[Batch, list[Bound]] | None:
+        """A batch that a `rebatch` has ready, and the steps that remain for it. No batch spans two epochs."""
+        stages = list(zip(self._reservoirs, self._tails, strict=True))
+        for reservoir, tail in reversed(stages):
+            if (batch := reservoir.draw()) is not None:
+                return batch, tail
+        for reservoir, tail in stages if walk.is_between_epochs else ():
+            if (batch := reservoir.draw(even_short=True)) is not None and not walk.schedule.drop_last:
+                return batch, tail
+        return None
 
     @property
     def room(self) -> int:
@@ -57,12 +90,12 @@ class Program:
         self.queue.drain()
         return True
 
-    def _route(self, fused: Sequence[Segment]) -> list[Bound]:
+    def _route(self, own: list[Bound], fused: Sequence[Segment]) -> list[Bound]:
         entrances = {lane.call: self.queue.entrance(lane) for lane in self.queue.lanes}
         followers = {follower for segment in fused for follower in segment.followers}
         steps = [
             Bound(each.step, entrances[each], each.effects) if each in entrances else each
-            for each in self.bound
+            for each in own
             if each not in followers
         ]
         return [self._guard(each) if each.effects.opaque else each for each in steps]

@@ -12,6 +12,7 @@ from batchflow_lite.data.making import cut, snapshot
 from batchflow_lite.models.protocol import Outcome, result_of
 from batchflow_lite.pipeline.fusion import Segment
 from batchflow_lite.pipeline.interrupts import deferring_interrupts
+from batchflow_lite.pipeline.profile import Profile
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import run_all
 
@@ -38,8 +39,11 @@ class _Failure(NamedTuple):
 class Lane:
     """The waiting steps of one segment."""
 
-    def __init__(self, segment: Segment) -> None:
-        self.call = segment.call
+    def __init__(self, segment: Segment, profile: Profile | None) -> None:
+        self.call = call = segment.call
+        self.put, self.flush = call.window.put, call.window.flush
+        if profile is not None:
+            self.put, self.flush = profile.timed(call.step, self.put), profile.timed(call.step, self.flush)
         self.kept = segment.components_read
         self.entries: list[_Entry] = []
         self._followers = segment.followers
@@ -83,8 +87,8 @@ class Lane:
 class Queue:
     """Holds the lanes of one run, and drains them all together."""
 
-    def __init__(self, state: State, run: RunContext, segments: Sequence[Segment]) -> None:
-        self.lanes = [Lane(segment) for segment in segments]
+    def __init__(self, state: State, run: RunContext, segments: Sequence[Segment], profile: Profile | None) -> None:
+        self.lanes = [Lane(segment, profile) for segment in segments]
         #: How many steps may wait. It follows their measured speed, which changes no result.
         self.limit = 1
         #: The number of the batch whose waiting step failed.
@@ -124,7 +128,7 @@ class Queue:
         lane.entries.append(_Entry(batch, sizes, len(self._journal)))
         self._steps = max(self._steps, len(lane.entries) if sizes is None else len(sizes))
         model.waiting, self._state.variables.watcher = self.drain, self._watch
-        if not lane.call.window.put(feeds, sizes):
+        if not lane.put(feeds, sizes):
             lane.entries.pop()
             self.drain()
             self.put(lane, batch, feeds, sizes)
@@ -155,7 +159,7 @@ class Queue:
         if not lane.entries:
             return None
         lane.call.model.waiting = None
-        outcome = lane.call.window.flush()
+        outcome = lane.flush()
         if outcome.loss is not None:
             self._state.readings["loss"] = outcome.loss
         return lane.deliver(outcome)

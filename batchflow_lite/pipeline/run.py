@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.making import batch_maker
@@ -13,12 +13,19 @@ from batchflow_lite.data.schedule import Schedule, Walk
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import SkipBatchException, StopPipeline
 from batchflow_lite.models.protocol import FusableModel
+from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.pipeline.checkpoint import Checkpoints
+from batchflow_lite.pipeline.combining import Merge, Rebatch
+from batchflow_lite.pipeline.options import read_prefetch
 from batchflow_lite.pipeline.plan import Setting, Step
+from batchflow_lite.pipeline.profile import BETWEEN, OTHER, WAITING, Profile
 from batchflow_lite.pipeline.program import Program
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import run_all
 from batchflow_lite.pipeline.validation import Progress, Validator
+
+if TYPE_CHECKING:
+    from batchflow_lite.pipeline.prefetch import Prefetcher
 
 
 class _Discard(Exception):
@@ -61,10 +68,14 @@ class Run:
         continues: bool = False,
         checkpoints: Checkpoints | None = None,
     ) -> None:
+        await_turn()
         dataset = state.dataset
         if dataset is None:
             raise ValueError("This pipeline has no dataset. Bind one with `dataset >> pipeline`.")
         schedule = Schedule.from_options(options, default_epochs)
+        depth, target = read_prefetch(options)
+        if checkpoints is not None and any(isinstance(step, Merge | Rebatch) for step in state.plan.walk()):
+            raise TypeError("A checkpoint cannot hold the batches that `merge` or `rebatch` has under way.")
         if schedule.seed is not None:
             state.models.seed(schedule.seed)
         resumed = None if checkpoints is None else checkpoints.check(state, schedule)
@@ -80,7 +91,8 @@ class Run:
         self._files = ExitStack()
         setting.files = self._files if checkpoints is None and (walk.total is not None or not yields) else None
         setting.columns += dataset.columns.values()
-        self.program = Program(steps, setting, fuse=not yields and options.get("fuse", True))
+        state.profile = profile = Profile() if options.get("profile") else None
+        self.program = Program(steps, setting, not yields and options.get("fuse", True), target, profile)
         for name in state.models.declarations:
             state.model(name)  # so that a pipeline that only declares a model can lend it
         if checkpoints is not None:
@@ -89,6 +101,16 @@ class Run:
         self._validators = self._make_validators(options.get("fuse", True))
         self._visitors: list[Visitor] = [*self._validators, *filter(None, [checkpoints])]
         self._make = batch_maker(dataset, state.batch_class, context)
+        self._prefetcher: Prefetcher | None = None
+        if target is not None and self.program.ahead:
+            from batchflow_lite.pipeline import prefetch
+
+            self._prefetcher = prefetch.Prefetcher(self.program.ahead, setting, walk, depth, target, profile)
+            self._make = self._prefetcher.take if profile is None else profile.timed(WAITING, self._prefetcher.take)
+        self._next = self._take_or_finish
+        if profile is not None:
+            self._visit = profile.timed(BETWEEN, self._visit) if self._visitors else self._visit  # type: ignore[method-assign]
+            self._next = profile.timed(OTHER, self._next)
         self._bar = Bar(walk.total, walk.done, state.readings) if options.get("bar") else None
         self._is_over = False
 
@@ -96,17 +118,12 @@ class Run:
         """Run up to the next batch that is not skipped, and return it, or `None` at the end."""
         if self._is_over:
             return None
+        await_turn()
         try:
-            try:
-                batch = self._take()
-            except StopPipeline:
-                batch, self._checkpoints = None, None  # a batch that was cut short is no place to go on from
-            if batch is None:
-                self._finish()
+            return self._next()
         except BaseException:
             self.abandon(keep_files=False)
             raise
-        return batch
 
     def complete(self) -> None:
         """Run to the end."""
@@ -117,6 +134,7 @@ class Run:
         """Leave the state whole when the run does not reach its end."""
         queue = self.program.queue
         try:
+            self._end_workers()
             queue.drain()  # a failure in here came first, so it replaces the error under way
         finally:
             if queue.failed_batch is not None:
@@ -126,9 +144,22 @@ class Run:
                 if not keep_files:
                     raise _Discard
 
+    def _take_or_finish(self) -> Batch | None:
+        try:
+            batch = self._take()
+        except StopPipeline:
+            batch, self._checkpoints = None, None  # a batch that was cut short is no place to go on from
+        if batch is None:
+            self._finish()
+        return batch
+
     def _take(self) -> Batch | None:
         walk, program = self.walk, self.program
         while True:
+            if program.regroups and (ready := program.regrouped(walk)):
+                with suppress(SkipBatchException):
+                    return run_all(ready[1], ready[0])
+                continue
             ahead = self._visit() if self._visitors else math.inf
             if not ahead:
                 return None
@@ -170,6 +201,7 @@ class Run:
 
     def _finish(self) -> None:
         self._is_over = True
+        self._end_workers()
         self.program.queue.drain()
         if self._checkpoints is not None:
             self._checkpoints.save()  # before the changes below, which a longer run would not have made
@@ -181,6 +213,10 @@ class Run:
         self._close_bar(is_complete=True)
         self._files.close()
         self.state.run_once((*(self.program.setting.at_end or ()), *self.state.plan.after))
+
+    def _end_workers(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.close()
 
     def _close_bar(self, is_complete: bool) -> None:
         if self._bar is not None:

@@ -12,8 +12,10 @@ from batchflow_lite.data.making import enrol, has_code
 from batchflow_lite.data.schedule import Cursor
 from batchflow_lite.expressions import Binder
 from batchflow_lite.expressions.binder import has_expression
+from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.pipeline.model_store import ModelStore
 from batchflow_lite.pipeline.plan import Plan, Setting, Step
+from batchflow_lite.pipeline.profile import Profile
 from batchflow_lite.pipeline.steps import bind_all, run_all
 from batchflow_lite.pipeline.variables import Variables
 from batchflow_lite.rng import derive_seed
@@ -36,6 +38,8 @@ class State:
         #: The latest loss and the like, for the progress bar.
         self.readings: dict[str, float] = {}
         self.has_started = False
+        #: That of the last run, if it was profiled.
+        self.profile: Profile | None = None
         #: For each `validate_model`, by its number, how it has gone.
         self.progress: dict[int, Progress] = {}
         #: For each variable that validation stores in, the steps at which it did.
@@ -75,6 +79,7 @@ class State:
 
     def enrol_lone(self, batch: Batch) -> Batch:
         """Make a batch that is part of no run this pipeline's own, with a random stream of its own."""
+        await_turn()
         number = next(self._lone_batches)
         dataset = self.dataset if batch._run.dataset is None else batch._run.dataset
         run = RunContext(derive_seed(self.cursor.seed, "lone"), self.pipeline, dataset, first_batch=number, total=1)

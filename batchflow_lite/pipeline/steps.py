@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from batchflow_lite.data.actions import actions_of, family, is_action, is_pure
+from batchflow_lite.data.actions import actions_of, family, is_action, traits_of
 from batchflow_lite.data.batch import Batch, attach, load_columns, random_of
 from batchflow_lite.data.making import succeed
 from batchflow_lite.errors import SkipBatchException, StopPipeline, unknown
-from batchflow_lite.expressions import Effects
+from batchflow_lite.expressions import Effects, W
 from batchflow_lite.expressions.binder import has_expression
 from batchflow_lite.expressions.names import merging
 from batchflow_lite.expressions.tree import describe, describe_arguments
@@ -41,10 +42,14 @@ class Action(Step):
         if name == "load" and batch_class.load is Batch.load and (load := self._bind_load(setting)):
             return load
 
-        binder = setting.binder()
-        call = binder.caller(self.args, self.kwargs)
+        binder, traits = setting.binder(), traits_of(batch_class, name)
+        kwargs = {key: W(value) if key in traits.no_eval else value for key, value in self.kwargs.items()}
+        call = binder.caller((*setting.joined, *self.args), kwargs)
+        if setting.joined:
+            binder.effects.reads.add(("another pipeline", None))
+            setting.joined.clear()
         binder.effects.edits_batch = True
-        binder.effects.opaque |= not is_pure(batch_class, name)
+        binder.effects.opaque |= not traits.pure
         methods: dict[type, Callable[..., Any]] = {}
 
         def run(batch: Batch) -> Batch:
@@ -60,10 +65,15 @@ class Action(Step):
 
         return Bound(self, run, binder.effects)
 
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        if is_action(batch_class, self.name):
+            return not traits_of(batch_class, self.name).use_lock
+        return "save_to" in self.kwargs or is_any_action(self.name)
+
     def data_source(self, batch_class: type[Batch]) -> Any:
         """What a `load` step takes rows from, or else `None`. To a subclass's own `load`, text may mean anything."""
         source = (self.args[0] if self.args else self.kwargs.get("src")) if self.name == "load" else None
-        return None if isinstance(source, str) and batch_class.load is not Batch.load else source
+        return None if isinstance(source, str | os.PathLike) and batch_class.load is not Batch.load else source
 
     def _bind_load(self, setting: Setting) -> Bound | None:
         """`load` with its source read and checked before the first batch, if the source is the same for all."""
@@ -122,6 +132,9 @@ class Call(Step):
 
         return Bound(step, run, binder.effects, can_wait=is_builtin)
 
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        return self.save_to is not None  # a call whose result is dropped is made for what else it does
+
     def __repr__(self) -> str:
         if self.function is print:
             return f"print({describe_arguments(self.args, self.kwargs)})"
@@ -159,6 +172,9 @@ class Update(Step):
 
         return Bound(self, run, binder.effects, can_wait=True)
 
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        return True
+
     def __repr__(self) -> str:
         return f"update({describe(self.target)}, {describe(self.value)})"
 
@@ -187,6 +203,9 @@ class Group(Step):
     def blame(self, error: BaseException, batch: Batch | None = None) -> None:
         if not getattr(error, "__notes__", None):  # else a step inside has, and more exactly
             super().blame(error, batch)
+
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        return True
 
     def walk(self) -> Iterator[Step]:
         yield self
@@ -220,6 +239,8 @@ def bind_all(steps: tuple[Step, ...], setting: Setting) -> list[Bound]:
     for step in steps:
         try:
             bound.append(step.bind(setting))
+            if setting.joined and (not bound[-1].is_idle or step is steps[-1]):
+                raise TypeError("`join` passes its batches to the next step, which must be an action.")
         except Exception as error:
             step.blame(error)
             raise

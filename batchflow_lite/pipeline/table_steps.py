@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch, declare, set_component
-from batchflow_lite.errors import UnknownNameError, nearest
+from batchflow_lite.errors import UnknownNameError, check_names, nearest
 from batchflow_lite.expressions import Effects
 from batchflow_lite.expressions.tree import describe, describe_arguments
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
@@ -93,6 +93,9 @@ class FittedStep(Step):
             bound.rowwise = False
         return bound
 
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        return True
+
     def learnt(self) -> tuple[Fitted, ...]:
         if self.fitted is None:
             raise RuntimeError(
@@ -129,6 +132,9 @@ class Stack(Step):
         effects = Effects({("B", name) for name in sources}, {("B", destination)})
         return Bound(self, run, effects, can_wait=True, rowwise=True)
 
+    def suits_workers(self, batch_class: type[Batch]) -> bool:
+        return True
+
     def __repr__(self) -> str:
         return f"stack({describe(list(self.sources))}, dst={self.destination!r})"
 
@@ -138,10 +144,27 @@ class Dump(Step):
     path: Any
     fmt: str | None
     components: Names | None
+    options: dict[str, Any]
 
     def bind(self, setting: Setting) -> Bound:
+        return self._bind_images(setting) if self.fmt == "image" else self._bind_table(setting)
+
+    def _bind_images(self, setting: Setting) -> Bound:
+        binder = setting.binder()
+        call = binder.caller((self.path, self.fmt, self.components or "images"), self.options)
+        binder.effects.reads.add(("B", None))
+
+        def run(batch: Any) -> Batch:
+            if not hasattr(batch, "dump"):
+                raise TypeError("To write images, make the dataset with batch_class=ImagesBatch.")
+            return call(batch.dump, batch)  # type: ignore[no-any-return]
+
+        return Bound(self, run, binder.effects)
+
+    def _bind_table(self, setting: Setting) -> Bound:
         from batchflow_lite.tables.writing import Write, writing
 
+        check_names("argument of dump", self.options, ["dst", "fmt", "components"])
         path = setting.binder().fixed(self.path, "The path of `dump`")
         fmt = format_of(path, self.fmt)
         if setting.files is None:

@@ -19,7 +19,7 @@ from batchflow_lite.expressions.tree import describe
 from batchflow_lite.models.metrics import ClassificationMetrics, Metrics, RegressionMetrics
 from batchflow_lite.models.protocol import FusableModel, group
 from batchflow_lite.models.snapshots import restore_weights, weights_of
-from batchflow_lite.pipeline.collect import copy_rows, join_rows
+from batchflow_lite.pipeline.collect import copy_rows, join_batches
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import is_pipeline
 from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step, Written
@@ -89,7 +89,8 @@ class Validator:
         self._training = _training_step(state, name)
         self._store = state.binder().writer(written.save_to)
         self._other, stored = _other_state(state, state.evaluate(written.pipeline))
-        self._batch_size = batch_size or stored.get("batch_size") or walk.schedule.batch_size
+        self._options = {name: stored[name] for name in ("prefetch", "target") if name in stored}
+        self._options["batch_size"] = batch_size or stored.get("batch_size") or walk.schedule.batch_size
         self._label = f"validation {getattr(self._metric, '__name__', self._metric)}"
         self._kind, self._sign = self._read_metric()
         self._due = walk.next_multiple(self._every)
@@ -149,7 +150,7 @@ class Validator:
         )
         steps = (*self._other.plan.steps, _InScope(predict, self._state), _InScope(score, self._state))
         self._other.cursor = Cursor(derive_seed(self._state.cursor.seed, "validation"))  # the same draws each time
-        self._run_all(self._other, steps, {"batch_size": self._batch_size})
+        self._run_all(self._other, steps, self._options)
         return score.result(self._metric)
 
 
@@ -201,7 +202,7 @@ class _Score(Step):
         if self.kind is not None:
             return float(self.parts[0].evaluate(metric))
         if self.targets is not None:
-            return float(metric(*join_rows(self.parts)))
+            return float(metric(*join_batches(self.parts)))
         losses, sizes = zip(*self.parts, strict=True)
         return float(np.average(np.array(losses, float), weights=sizes))
 

@@ -11,6 +11,7 @@ from batchflow_lite.errors import UnknownNameError, nearest, unknown
 from batchflow_lite.expressions.binder import has_expression
 from batchflow_lite.expressions.modes import COMBINE
 from batchflow_lite.expressions.tree import describe
+from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.pipeline.plan import Declaration
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Variables:
         self._per_run: list[str] = []
 
     def __contains__(self, name: str) -> bool:
+        await_turn()
         return name in self._initial
 
     @property
@@ -58,17 +60,23 @@ class Variables:
 
     def declare(self, name: str, initial: Callable[[], Any], per_run: bool = False) -> None:
         """Add a variable, unless it exists."""
-        if name not in self._initial:
+        if name not in self:
             self._initial[name] = initial
             self._per_run += [name] * per_run
 
     def reset(self, per_run_only: bool = False) -> None:
+        await_turn()
         for name in self._per_run if per_run_only else self._initial:
             if self.watcher is not None:
                 self.watcher(name, False)
             self.values.pop(name, None)
 
+    def delete(self, name: str) -> None:
+        self.get(name)
+        del self.values[name], self._initial[name]
+
     def get(self, name: str) -> Any:
+        await_turn()
         if name not in self.values:
             self._check(name)
             self.values[name] = self._initial[name]()
@@ -96,6 +104,6 @@ class Variables:
         return write
 
     def _check(self, name: str) -> None:
-        if name not in self._initial:
+        if name not in self:
             advice = "" if nearest(name, self._initial) else f" Declare it with init_variable({name!r})."
             raise UnknownNameError(unknown("variable", name, self._initial) + advice)

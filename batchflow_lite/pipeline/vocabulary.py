@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,12 @@ import numpy as np
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
-from batchflow_lite.expressions import names, tree
+from batchflow_lite.expressions import draws, names, tree
 from batchflow_lite.expressions.binder import Bindable
-from batchflow_lite.models.metrics import ClassificationMetrics, RegressionMetrics
+from batchflow_lite.models.metrics import ClassificationMetrics, RegressionMetrics, SegmentationMetrics
 from batchflow_lite.models.protocol import FusableModel
 from batchflow_lite.pipeline import steps
+from batchflow_lite.pipeline.combining import Rebatch
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel, InitModel
 from batchflow_lite.pipeline.state import State
@@ -27,7 +29,8 @@ from batchflow_lite.storage.codec import Kind, Vocabulary
 from batchflow_lite.tables.categories import Encoding
 from batchflow_lite.tables.transforms import Filling, Scaling, Transformation
 
-_METRICS = (ClassificationMetrics, RegressionMetrics)
+_IMAGES = "batchflow_lite.images.batch"
+_METRICS = (ClassificationMetrics, RegressionMetrics, SegmentationMetrics)
 _TYPES = (list, dict, set, bool, int, float, np.float16, np.float32, np.float64, np.uint8, np.int32, np.int64, np.bool_)
 _CONSTANTS: dict[str, Any] = {
     "print": print,
@@ -74,6 +77,14 @@ def _read_tf_model(**fields: Any) -> Any:
     return (fields.pop("kind") or TFModel).from_fields(**fields)
 
 
+def _is_images_batch(value: Any) -> bool:
+    return isinstance(value, type) and (value.__module__, value.__name__) == (_IMAGES, "ImagesBatch")
+
+
+def _images_batch() -> Any:
+    return importlib.import_module(_IMAGES).ImagesBatch
+
+
 # Expressions are a small language. A file that is not trusted may use only the part of it that reaches no method
 # but those that read an array, and calls nothing that an expression has computed.
 
@@ -97,7 +108,10 @@ VOCABULARY = Vocabulary(
         "V": _record(names.Variable, _is_own),
         "C": _record(names.Option, _is_own),
         "F": _record(names.F, lambda each: _is_literal(each._function)),
-        "R": _record(names.Draw),
+        "R": _record(draws.Draw),
+        "P": _record(draws.P),
+        "PP": _record(draws.PP),
+        "IF": _record(names.IF),
         "I": _record(names.Iteration),
         "W": _record(names.W),
         "copy": _record(names.Copy),
@@ -105,7 +119,7 @@ VOCABULARY = Vocabulary(
         "subscript": _record(tree.Subscript),
         "call": _record(tree.Call, lambda each: _is_literal(each._function) or type(each._function) is tree.Attribute),
         "operation": _record(tree.Operation),
-        "action step": _record(steps.Action),
+        "action step": _record(steps.Action, lambda each: each.name != "apply_parallel"),
         "call step": _record(steps.Call, lambda each: _is_literal(each.function)),
         "metrics step": _record(steps.GatherMetrics, lambda each: _is_literal(each.function)),
         "update step": _record(steps.Update),
@@ -113,6 +127,8 @@ VOCABULARY = Vocabulary(
         "model step": _record(ModelStep, lambda each: each.mode in ("train", "predict")),
         "fitted step": _record(FittedStep),
         "stack step": _record(Stack),
+        "rebatch step": _record(Rebatch, lambda each: each.function is None and "batch_class" not in each.options),
+        "ImagesBatch": Kind(_is_images_batch, lambda value: {}, _images_batch),
         "encoding": _record(Encoding),
         "scaling": _record(Scaling),
         "filling": _record(Filling),
@@ -123,6 +139,7 @@ VOCABULARY = Vocabulary(
         "cursor": _record(Cursor),
         "validation progress": _record(Progress),
         "classification metrics": attributes(ClassificationMetrics),
+        "segmentation metrics": attributes(SegmentationMetrics),
         "regression metrics": attributes(RegressionMetrics),
         "TFModel": Kind(
             lambda value: isinstance(value, FusableModel) and hasattr(value, "to_fields"),

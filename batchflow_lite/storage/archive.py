@@ -22,6 +22,24 @@ _DOCUMENT, _PICKLE = "document.json", "objects.dill"
 
 def write(path: str | os.PathLike[str], holds: str, value: Any, vocabulary: Vocabulary) -> None:
     """Write a value in one atomic step. `holds` says what it is, such as `'pipeline'`."""
+    with replacing(path) as draft:
+        _write(draft, holds, value, vocabulary)
+
+
+def to_bytes(holds: str, value: Any, vocabulary: Vocabulary) -> bytes:
+    """What `write` would write, for another process of our own."""
+    content = io.BytesIO()
+    _write(content, holds, value, vocabulary)
+    return content.getvalue()
+
+
+def from_bytes(content: bytes, holds: str, vocabulary: Vocabulary) -> Any:
+    """The reverse of `to_bytes`."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return _read_archive(archive, "The model", holds, vocabulary, trust=True)
+
+
+def _write(file: Path | io.BytesIO, holds: str, value: Any, vocabulary: Vocabulary) -> None:
     encoder = Encoder(vocabulary)
     tree = encoder.encode(value)
     for array in encoder.arrays:
@@ -29,7 +47,7 @@ def write(path: str | os.PathLike[str], holds: str, value: Any, vocabulary: Voca
     code = sorted({_name_of(each) for each in encoder.foreign})
     document = {"format": FORMAT, "version": VERSION, "holds": holds, "code": code, "value": tree}
     pickled = _pickle(encoder.foreign, vocabulary) if encoder.foreign else None
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_DOCUMENT, json.dumps(document, allow_nan=False))
         for number, array in enumerate(encoder.arrays):
             with archive.open(f"arrays/{number}.npy", "w", force_zip64=True) as member:

@@ -14,8 +14,11 @@ DRAFT_PREFIX = ".writing-"
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path to write a file or folder at, which takes the place of `path` if the block succeeds."""
+def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Path]:
+    """A path to write a file or folder at, which takes the place of `path` if the block succeeds.
+
+    Without `durable` it is much faster, and outlasts the death of the process but perhaps not a power cut.
+    """
     target = Path(path).expanduser().resolve()  # through a link, so that the link survives
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -23,7 +26,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             draft = Path(folder, "new", target.name)
             draft.parent.mkdir()
             yield draft
-            if draft.is_file():
+            if durable and draft.is_file():
                 with draft.open("r+b") as file:
                     os.fsync(file.fileno())
             if target.exists():

@@ -29,7 +29,11 @@ class MappedText:
     dtype = np.dtype(object)
 
     def __init__(self, ends: np.ndarray, content: np.ndarray) -> None:
+        self._files = ends, content
         self._array = pa.LargeStringArray.from_buffers(len(ends) - 1, pa.py_buffer(ends), pa.py_buffer(content))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedText, self._files  # which a worker process maps, where Arrow's own pickle would be a copy
 
     def __len__(self) -> int:
         return len(self._array)

@@ -3,5 +3,12 @@
 from batchflow_lite.models.metrics.base import Metrics
 from batchflow_lite.models.metrics.classification import ClassificationMetrics
 from batchflow_lite.models.metrics.regression import RegressionMetrics
+from batchflow_lite.models.metrics.segmentation import SegmentationMetrics, SegmentationMetricsByPixels
 
-__all__ = ["ClassificationMetrics", "Metrics", "RegressionMetrics"]
+__all__ = [
+    "ClassificationMetrics",
+    "Metrics",
+    "RegressionMetrics",
+    "SegmentationMetrics",
+    "SegmentationMetricsByPixels",
+]

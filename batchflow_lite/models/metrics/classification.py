@@ -61,6 +61,20 @@ def _divide(above: Any, below: Any, undefined: float) -> Any:
     return np.divide(above, below, out=np.full(np.shape(above), undefined), where=below != 0)
 
 
+def _count_cells(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some labels, the places in their flattened confusion matrix that are not zero, and the counts there."""
+    if true.dtype.kind == "i" and true.size and min(true.min(), predicted.min()) >= 0:
+        size = int(max(true.max(), predicted.max())) + 1
+        if size**2 <= max(true.size, _LOT):  # with no sorting
+            counts = np.bincount(true * size + predicted)
+            return np.arange(size), np.flatnonzero(counts), counts[counts > 0]
+    labels = np.unique(np.concatenate([true, predicted]))
+    cells, counts = np.unique(
+        labels.searchsorted(true) * len(labels) + labels.searchsorted(predicted), return_counts=True
+    )
+    return labels, cells, counts
+
+
 class ClassificationMetrics(Metrics):
     """Accuracy, precision, recall and the rest. They equal scikit-learn's with `zero_division=0`.
 
@@ -83,8 +97,12 @@ class ClassificationMetrics(Metrics):
         axis: int | None = None,
         threshold: float = 0.5,
     ) -> None:
-        true, predicted, self._num_classes = read_labels(targets, predictions, fmt, axis, threshold, num_classes)
-        self._has_stated_classes = num_classes is not None
+        self._start(*read_labels(targets, predictions, fmt, axis, threshold, num_classes), num_classes)
+
+    def _start(self, true: Any, predicted: Any, found: int | None, stated: int | None, counted: Any = None) -> None:
+        if counted is not None:
+            true, predicted = true.ravel()[counted.ravel()], predicted.ravel()[counted.ravel()]
+        self._num_classes, self._has_stated_classes = found, stated is not None
         self._pairs: Counter[tuple[Any, Any]] = Counter()
         self._uncounted: list[tuple[np.ndarray, np.ndarray]] = []
         self._uncounted_size = 0
@@ -168,9 +186,7 @@ class ClassificationMetrics(Metrics):
     def _counted(self) -> Counter[tuple[Any, Any]]:
         if self._uncounted:
             sides = [np.concatenate(side) for side in zip(*self._uncounted, strict=True)]
-            labels = np.unique(np.concatenate(sides))
-            true, predicted = (labels.searchsorted(side) for side in sides)
-            cells, counts = np.unique(true * len(labels) + predicted, return_counts=True)
+            labels, cells, counts = _count_cells(*sides)
             pairs = zip(*(labels[side].tolist() for side in np.divmod(cells, max(1, len(labels)))), strict=True)
             self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
             self._uncounted, self._uncounted_size = [], 0

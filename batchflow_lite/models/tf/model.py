@@ -14,6 +14,7 @@ from batchflow_lite.models.protocol import FusableModel, Mode, Window
 from batchflow_lite.models.tf import files, states
 from batchflow_lite.models.tf.blocks import call_block
 from batchflow_lite.models.tf.compiler import Compiler
+from batchflow_lite.models.tf.layouts import conv_block
 from batchflow_lite.models.tf.parts import Parts
 from batchflow_lite.models.tf.settings import BLOCKS, WatchedConfig
 from batchflow_lite.models.tf.window import TFWindow
@@ -47,18 +48,18 @@ class TFModel(FusableModel):
 
     @classmethod
     def initial_block(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The first part of the network. It receives the `initial_block` config as keywords."""
-        return inputs
+        """The first part of the network. It receives the `initial_block` config, by default for `conv_block`."""
+        return conv_block(inputs, **kwargs)
 
     @classmethod
     def body(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The main part of the network. It receives the `body` config as keywords."""
-        return inputs
+        """The main part of the network. It receives the `body` config as keywords, by default for `conv_block`."""
+        return conv_block(inputs, **kwargs)
 
     @classmethod
     def head(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The last part of the network. It receives the `head` config as keywords."""
-        return inputs
+        """The last part of the network. It receives the `head` config as keywords, by default for `conv_block`."""
+        return conv_block(inputs, **kwargs)
 
     @property
     def model(self) -> keras.Model:
@@ -163,7 +164,7 @@ class TFModel(FusableModel):
             options = {key: value for key, value in self.config.get(name, {}).items() if key != "inputs"}
             outputs = call_block(name, getattr(self, name), outputs, options)
         if outputs is inputs:
-            raise TypeError(f"{type(self).__name__} has no layers. Subclass it with a `body`, or pass a Keras model.")
+            raise TypeError(f"{type(self).__name__} has no layers. Give it a `body`, a 'body/layout' or a Keras model.")
         return outputs
 
 

@@ -1,4 +1,4 @@
-"""The methods that add steps for columns."""
+"""The methods that add steps for data. Users' own actions of the same names come first."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, cast
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Expression
 from batchflow_lite.pipeline.chain import Chain
+from batchflow_lite.pipeline.combining import Join, Merge, Rebatch
 from batchflow_lite.pipeline.steps import Action
 from batchflow_lite.pipeline.table_steps import Dump, FittedStep, Names, Stack
 
@@ -21,7 +22,7 @@ def _unless_an_action(method: Method) -> Method:
     """These are names that users give their own actions too, and theirs come first."""
 
     @functools.wraps(method)
-    def choose(self: TableChain, /, *args: Any, **kwargs: Any) -> Any:
+    def choose(self: DataChain, /, *args: Any, **kwargs: Any) -> Any:
         if self._has_action(method.__name__):
             return self._add(Action(method.__name__, args, kwargs))
         return method(self, *args, **kwargs)
@@ -29,7 +30,7 @@ def _unless_an_action(method: Method) -> Method:
     return cast(Method, choose)
 
 
-class TableChain(Chain):
+class DataChain(Chain):
     """`src` is a component or a list of them. Results replace them, unless `dst` names as many others."""
 
     @abstractmethod
@@ -85,9 +86,31 @@ class TableChain(Chain):
         return self._add(Stack(_names(src), dst))
 
     @_unless_an_action
-    def dump(self, dst: Any, fmt: str | None = None, components: Columns | None = None) -> Self:
-        """Write components, by default all, as the columns of one table, which appears when the run ends."""
-        return self._add(Dump(dst, fmt, None if components is None else _names(components)))
+    def dump(self, dst: Any, fmt: str | None = None, components: Columns | None = None, **options: Any) -> Self:
+        """Write components, by default all, as the columns of one table, which appears when the run ends.
+
+        With `fmt='image'`, write a file for each image into the folder `dst`. See `ImagesBatch.dump`.
+        """
+        return self._add(Dump(dst, fmt, None if components is None else _names(components), options))
+
+    @_unless_an_action
+    def join(self, *pipelines: Any) -> Self:
+        """Pass the next action, as its first arguments, these pipelines' batches of the same ids."""
+        return self._add(Join(pipelines))
+
+    @_unless_an_action
+    def merge(self, *pipelines: Any, fn: Any = None, components: Any = None, batch_class: Any = None) -> Self:
+        """Add to each batch the items of these pipelines' next batches. `fn` takes the list of batches instead."""
+        return self._add(Merge(pipelines, fn, _given(components=components, batch_class=batch_class)))
+
+    @_unless_an_action
+    def rebatch(self, batch_size: Any, merge: Any = None, components: Any = None, batch_class: Any = None) -> Self:
+        """Give the later steps batches of this size. `merge` takes the place of the batch class's `merge`."""
+        return self._add(Rebatch(batch_size, merge, _given(components=components, batch_class=batch_class)))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _names(columns: Any) -> Names:

@@ -1,0 +1,167 @@
+"""Applying a change to some items of some components, and reading its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchflow_lite.data.batch import AnyBatch, Batch, as_names, random_of, set_component
+from batchflow_lite.data.items import choose
+from batchflow_lite.data.per_item import PerItem
+from batchflow_lite.data.rows import stack_items
+from batchflow_lite.errors import ItemError, check_names
+
+_CORNERS = {
+    "top_left": (0, 0), "top_right": (1, 0), "bottom_left": (0, 1), "bottom_right": (1, 1), "center": (0.5, 0.5),
+}  # fmt: skip
+
+
+class Part(NamedTuple):
+    """Images of one shape from one component."""
+
+    #: Items × rows × columns × channels. A change returns a new array, and leaves this one as it is.
+    images: np.ndarray
+    #: Their rows in the batch.
+    rows: np.ndarray
+    is_mask: bool
+
+    @property
+    def size(self) -> np.ndarray:
+        """Width and height."""
+        return np.array(self.images.shape[2:0:-1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and columns."""
+        return self.images.shape[1], self.images.shape[2]
+
+
+def is_mask(name: str) -> bool:
+    return "mask" in name.lower()
+
+
+def apply(
+    batch: AnyBatch,
+    change: Callable[[Part], np.ndarray],
+    src: Any,
+    dst: Any,
+    p: Any,
+    *,
+    moves_pixels: bool = False,
+    any_size: bool = False,
+    item_by_item: bool = False,
+) -> AnyBatch:
+    """Change the chosen items of each source.
+
+    With no `src`, masks follow their images if pixels move. They must be of the same size, unless `any_size`.
+    `item_by_item` is for a change that gives each item a shape of its own.
+    """
+    sources = as_names(src) or ("images",)
+    if src is None and dst is None and moves_pixels:
+        masks = (name for name in (*batch.components, *vars(batch)) if is_mask(name) and not name.startswith("_"))
+        sources = tuple(dict.fromkeys(name for name in ("images", *masks) if _holds_images(batch, name)))
+    destinations = as_names(dst) or sources
+    if len(destinations) != len(sources):
+        raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}.")
+    arrays, chosen = [images_in(batch, name) for name in sources], choose(batch, p)
+    if moves_pixels and not any_size and len(arrays) > 1:
+        _check_aligned(sources, arrays)
+    for source, destination, images in zip(sources, destinations, arrays, strict=True):
+        if len(images):
+            images = _change(images, change, chosen, is_mask(source), item_by_item)
+        set_component(batch, destination, images)
+    return batch
+
+
+def _holds_images(batch: Batch, name: str) -> bool:
+    values = getattr(batch, name)
+    return name == "images" or (isinstance(values, np.ndarray | list) and len(values) > 0 and np.ndim(values[0]) >= 2)
+
+
+def images_in(batch: Batch, name: str) -> np.ndarray:
+    """A component as one array, or as an array of arrays where shapes differ."""
+    values = getattr(batch, name)
+    if values is None or (len(values) and isinstance(values[0], str)):
+        raise ValueError(f"The component {name!r} holds no images. Put load(fmt='image') first.")
+    if not isinstance(values, np.ndarray) or values.dtype == object:
+        values = stack_items([np.asarray(each) for each in values])
+    for row, image in enumerate(values if values.dtype == object else values[:1]):
+        if image.ndim not in (2, 3):
+            raise ItemError(f"has the shape {image.shape} in {name!r}. Expected rows, columns and any channels.", row)
+    return values  # type: ignore[no-any-return]
+
+
+def _check_aligned(names: tuple[str, ...], arrays: list[np.ndarray]) -> None:
+    is_ragged = any(each.dtype == object for each in arrays)
+    for row in range(len(arrays[0]) if is_ragged else min(1, len(arrays[0]))):
+        if len({each[row].shape[:2] for each in arrays}) > 1:
+            found = " and ".join(f"{each[row].shape[:2]} in {name!r}" for name, each in zip(names, arrays, strict=True))
+            raise ItemError(f"has the shapes {found}, which cannot be moved together. Resize them first.", row)
+
+
+def _change(
+    images: np.ndarray, change: Callable[[Part], np.ndarray], chosen: Any, mask: bool, item_by_item: bool
+) -> np.ndarray:
+    def change_rows(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        changed = change(Part(pixels[..., None] if pixels.ndim == 3 else pixels, rows, mask))
+        return changed[..., 0] if pixels.ndim == 3 and changed.shape[3] == 1 else changed
+
+    everything = np.arange(len(images))
+    rows = everything if chosen is None else np.flatnonzero(chosen)
+    tried = rows if len(rows) else everything[:1]  # the type of the result must not depend on the draw
+    changed: Any
+    if images.dtype == object or item_by_item:
+        changed = [change_rows(images[row][None], everything[row : row + 1])[0] for row in tried]
+    else:
+        changed = change_rows(images if len(tried) == len(images) else images[tried], tried)
+        if len(rows) == len(images):
+            return changed  # type: ignore[no-any-return]
+        if changed.shape[1:] == images.shape[1:]:
+            merged = images.astype(changed.dtype)  # a copy, since another component may be the same array
+            merged[rows] = changed[: len(rows)]
+            return merged
+    new, dtype = dict(zip(rows.tolist(), changed, strict=False)), changed[0].dtype
+    return stack_items([new[row] if row in new else image.astype(dtype) for row, image in enumerate(images)])
+
+
+def numbers(batch: Batch, value: Any, name: str, width: int | None = None) -> np.ndarray:
+    """An argument as a row of numbers for each item. A single number stands for all `width` of them."""
+    given = np.asarray(value)
+    if given.dtype.kind in "fiub" and given.size and np.isfinite(given).all():
+        given = given.reshape(len(value) if isinstance(value, PerItem) else 1, -1)
+        if width is None or given.shape[1] in (1, width):
+            rows = np.empty((len(batch), width or given.shape[1]))
+            rows[...] = given
+            return rows
+    expected = "a number" if width == 1 else f"a number or {width or 'several'} numbers"
+    raise ValueError(f"Expected {expected} as `{name}`, found {value!r}. For a value for each item, use P(...).")
+
+
+def shapes(batch: Batch, value: Any, name: str) -> np.ndarray:
+    """An argument as rows and columns for each item."""
+    found: np.ndarray = np.rint(numbers(batch, value, name, 2)).astype(int)
+    if (found < 1).any():
+        raise ValueError(f"Expected at least one row and one column as `{name}`, found {value!r}.")
+    return found
+
+
+def placer(batch: Batch, origin: Any) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A function from items' rows, and the room that each box has to move in, to the boxes' (x, y) corners.
+
+    Any draw is made here, once, so that a mask gets the same place as its image.
+    """
+    names = np.asarray(origin).reshape(-1)
+    if names.dtype.kind != "U":
+        given = numbers(batch, origin, "origin", 2)
+        if not (names.dtype.kind == "f" and given.min() >= 0 and given.max() < 1):
+            return lambda rows, room: np.rint(given[rows]).astype(int)
+        shares = given
+    else:
+        kinds = names.tolist()
+        check_names("origin", kinds, [*_CORNERS, "random"])
+        shares = random_of(batch).random((len(batch), 2)) if "random" in kinds else np.empty((len(batch), 2))
+        for kind in _CORNERS.keys() & kinds:
+            shares[slice(None) if len(names) == 1 else names == kind] = np.multiply(_CORNERS[kind], 1 - 1e-9)
+    return lambda rows, room: (shares[rows] * (abs(room) + 1)).astype(int) * np.sign(room)

@@ -1,0 +1,190 @@
+"""`ImagesBatch`: its files and views. The actions that change images are in `moving` and `painting`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePath
+from typing import Any, Self
+
+import numpy as np
+
+from batchflow_lite.data.actions import action
+from batchflow_lite.data.batch import as_names, index_of, set_component
+from batchflow_lite.data.files import IMAGE_SUFFIXES, FilesIndex
+from batchflow_lite.data.items import map_rows
+from batchflow_lite.data.rows import as_objects, stack_items
+from batchflow_lite.display.plots import plot_images
+from batchflow_lite.errors import check_names
+from batchflow_lite.images.applying import images_in, is_mask, shapes
+from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
+from batchflow_lite.images.moving import Moving
+from batchflow_lite.images.painting import Painting
+from batchflow_lite.storage.files import replacing
+
+
+class ImagesBatch(Moving, Painting):
+    """A batch of images: one array of items × rows × columns × channels, or an array of arrays if sizes differ.
+
+    Every action that changes images takes `src` and `dst`, each a component or a list, and `p`, the probability
+    that an item is changed. A `shape` is (rows, columns), and a place is (x, y). An argument in `P(...)` has a value
+    for each item. Components with `mask` in their name move with the images, by nearest-neighbour sampling.
+    """
+
+    components = ("images", "labels", "masks")
+    apply_defaults = {"src": "images"}  # noqa: RUF012
+    _fewest_components = 1
+
+    @action(pure=True)
+    def load(
+        self, src: Any = None, fmt: str | None = None, dst: Any = None, components: Any = None, **options: Any
+    ) -> Self:
+        """Read image files, or with any other source do as `Batch.load` does.
+
+        Args:
+            src: By default the files of a `FilesIndex`, or else the paths in `dst`. With a folder or another
+                `FilesIndex`, the file of each item's id, whatever its extension.
+            fmt: `'image'`.
+            dst: The component to fill; by default `images`.
+            components: The same as `dst`.
+            options: `shape`, rows and columns to resize to, which is faster than a `resize` afterwards; and `mode`:
+                `'rgb'`, `'grey'` or `'rgba'` for 8 bits a channel, or `'raw'`, a mask's default, for what is stored.
+        """
+        is_folder = isinstance(src, FilesIndex) or (isinstance(src, str | os.PathLike) and Path(src).is_dir())
+        if fmt != "image" and not (fmt is None and (src is None or is_folder)):
+            return super().load(src, fmt, dst, components, **options)
+        check_names("argument of load", options, ["src", "fmt", "dst", "components", "shape", "mode"])
+        for name in as_names(dst or components or "images"):
+            self._load_images(src, name, options.get("mode"), options.get("shape"))
+        return self
+
+    def _load_images(self, src: Any, name: str, mode: str | None, shape: Any) -> None:
+        mode = {None: "raw" if is_mask(name) else "rgb", "gray": "grey", "l": "grey"}.get(mode and mode.lower(), mode)
+        check_names("mode", [mode := str(mode).lower()], MODES)
+        paths = self._find_files(src, name)
+        if paths is None:  # they came as arrays, as in a call of a saved pipeline
+            if shape is not None:
+                self.resize(shape=shape, src=name)
+            return
+        wanted = (
+            [None] * len(self) if shape is None else [tuple(each) for each in shapes(self, shape, "shape").tolist()]
+        )
+        images = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name)))
+        set_component(self, name, stack_items(images))
+
+    def _find_files(self, src: Any, name: str) -> list[Any] | None:
+        index = index_of(self)
+        if src is None and isinstance(index, FilesIndex):
+            return index.fullpaths
+        if src is None:
+            values = getattr(self, name, None)
+            if values is None:
+                raise ValueError("There are no files to load. Use a FilesIndex, or give a folder as `src`.")
+            return list(values) if all(isinstance(each, str | os.PathLike) for each in values) else None
+        files: Any = self._run.read(src, "image files", lambda: _files_by_name(src))
+        found = [files.get(each) or files.get(_stem(each)) for each in map(str, index.indices.tolist())]
+        for each, paths in zip(index.indices.tolist(), found, strict=True):
+            if len(paths or ()) != 1:
+                problem = f"several files, {paths}," if paths else "no image file"
+                raise FileNotFoundError(f"{src} has {problem} for the id {each!r}.")
+        return [paths[0] for paths in found]
+
+    def dump(self, dst: Any, fmt: str = "image", components: Any = "images", ext: str = "png") -> Self:
+        """Write a file for each image, named by its id, into the folder `dst`. Several components get a folder each."""
+        check_names("format", [fmt], ["image"])
+        names, suffix, index = as_names(components), f".{ext.lstrip('.').lower()}", index_of(self)
+        written: Any = self._run.read(dst, "image names", lambda: _file_stems(index.root))
+        for name in names:
+            folder = Path(dst, name if len(names) > 1 else "").expanduser()
+            paths = [folder / f"{written[position]}{suffix}" for position in index.positions.tolist()]
+            sources = index.fullpaths if isinstance(index, FilesIndex) else ()
+            for path, source in zip(paths, sources, strict=False):
+                if path.exists() and path.samefile(source):
+                    raise FileExistsError(f"dump would replace {path}, a file of the dataset. Use another folder.")
+            self._write(images_in(self, name), paths, is_mask(name))
+        return self
+
+    def _write(self, images: np.ndarray, paths: list[Path], are_masks: bool) -> None:
+        contents = map_rows(self, lambda row: encode_image(images[row], paths[row].suffix, are_masks))
+        for path, content in zip(paths, contents, strict=True):
+            with replacing(path, durable=False) as draft:
+                draft.write_bytes(content)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """The shape of an image, if all have the same."""
+        return tuple(_uniform(self, "images").shape[1:])
+
+    @action(pure=True)
+    def to_array(
+        self, dtype: Any = np.float32, channels: str | None = "last", *, src: Any = "images", dst: Any = None
+    ) -> Self:
+        """Make one array of this type, with its channels `'last'` or `'first'`, or with `None` as they are."""
+        check_names("place of the channels", [channels], ["last", "first", None])
+        for source, destination in zip(as_names(src), as_names(dst or src), strict=True):
+            images = _uniform(self, source)
+            images = images[..., None] if images.ndim == 3 and channels else images
+            images = np.moveaxis(images, 3, 1) if channels == "first" else images
+            set_component(self, destination, images.astype(dtype, "C", copy=source != destination))
+        return self
+
+    @action(pure=True)
+    def to_pil(self, mode: str | None = None, *, src: Any = "images", dst: Any = None) -> Self:
+        """Make Pillow images, for actions of your own. The built-in actions take them too, and give arrays."""
+        for source, destination in zip(as_names(src), as_names(dst or src), strict=True):
+            images = [as_pillow(each) for each in images_in(self, source)]
+            set_component(self, destination, as_objects([each.convert(mode) if mode else each for each in images]))
+        return self
+
+    def show(self, n: int = 16, *, src: str = "images", masks: str | None = "masks", titles: Any = None) -> Any:
+        """A figure of the first `n` images, with any masks over them. `titles` is a component or a list."""
+        if titles is None:
+            labels: Any = getattr(self, "labels", None)
+            classes = getattr(self._run.dataset, "classes", None)
+            titles = index_of(self).indices if np.ndim(labels) != 1 else labels
+            if classes is not None and titles is labels and np.asarray(labels).dtype.kind in "iu":
+                titles = [classes[label] for label in titles]
+        has_masks = masks is not None and masks != src and getattr(self, masks, None) is not None
+        over = list(images_in(self, masks)[:n]) if masks and has_masks else None
+        titles = getattr(self, titles) if isinstance(titles, str) else titles
+        return plot_images(list(images_in(self, src)[:n]), list(titles[:n]), over)
+
+
+def _uniform(batch: ImagesBatch, name: str) -> np.ndarray:
+    images = images_in(batch, name)
+    if images.dtype == object:
+        first, second, *_ = dict.fromkeys(each.shape for each in images)
+        raise ValueError(f"The items of {name!r} have shapes such as {first} and {second}. Resize or crop them first.")
+    return images
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
+
+
+def _files_by_name(src: Any) -> Any:
+    """The paths of a folder's or an index's images, by each name that an id may use, with or without extension."""
+    if isinstance(src, FilesIndex):
+        named = list(src.root.paths.items())
+    else:
+        folder = Path(src).expanduser().absolute()
+        paths = [Path(each) for each in FilesIndex(path=folder / "**").fullpaths]
+        named = [(each.relative_to(folder).as_posix(), str(each)) for each in paths if _stem(each.name) != each.name]
+    files: dict[str, list[str]] = {}
+    for name, path in named:
+        for key in {str(name), _stem(str(name))}:
+            files.setdefault(key, []).append(path)
+    return files
+
+
+def _file_stems(root: Any) -> Any:
+    """A distinct name inside the folder for each id."""
+    names = [str(each) for each in root.indices.tolist()]
+    for name in names:
+        if (".." in name or name.startswith(("/", "\\")) or ":" in name) and _leaves_folder(PurePath(name)):
+            raise ValueError(f"The id {name!r} cannot name a file, since it would lie outside the folder.")
+    stems = [_stem(name) for name in names]
+    return stems if len(set(stems)) == len(stems) else names
+
+
+def _leaves_folder(path: PurePath) -> bool:
+    return bool(path.anchor) or ".." in path.parts

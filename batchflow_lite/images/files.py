@@ -1,0 +1,95 @@
+"""Reading and writing image files."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from batchflow_lite.errors import FileFormatError, check_names
+from batchflow_lite.images.geometry import resize_one
+
+MODES = ("rgb", "grey", "rgba", "raw")
+MOST_PIXELS = 80_000_000
+#: Pillow knows others too, and opens some of them by running another program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_REDUCTIONS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
+_END_OF_JPEG = b"\xff\xd9"
+
+
+def read_image(path: str | Path, mode: str, shape: tuple[int, int] | None = None, is_mask: bool = False) -> np.ndarray:
+    """The picture as a viewer shows it, perhaps resized to these rows and columns. See `ImagesBatch.load`."""
+    content = Path(path).read_bytes()
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        is_plain_jpeg = image.format == "JPEG" and image.mode in ("RGB", "L") and content.endswith(_END_OF_JPEG)
+        is_fast = is_plain_jpeg and mode in ("rgb", "grey") and not is_mask
+        pixels = _decode_jpeg(content, image, mode, shape) if is_fast else _decode(image, mode)
+    except Image.DecompressionBombError:
+        raise FileFormatError(f"{path} has more than {MOST_PIXELS:,} pixels, the limit for one image.") from None
+    except UnidentifiedImageError:
+        problem = f"not an image in one of the formats {', '.join(_FORMATS)}" if content else "empty"
+        raise FileFormatError(f"{path} is {problem}.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise FileFormatError(f"{path} is truncated or damaged: {error}.") from error
+    if shape is not None:
+        pixels = resize_one(pixels, shape, nearest=is_mask)
+    return pixels[..., None] if mode == "grey" and pixels.ndim == 2 else pixels
+
+
+def _decode_jpeg(content: bytes, header: Image.Image, mode: str, shape: tuple[int, int] | None) -> np.ndarray:
+    """With OpenCV, which is a fifth faster than Pillow, and at a reduced size if that leaves enough pixels."""
+    flags = cv2.IMREAD_COLOR_RGB if mode == "rgb" else cv2.IMREAD_GRAYSCALE
+    if shape is not None:
+        is_turned = "exif" in header.info and header.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        rows, columns = header.size if is_turned else header.size[::-1]
+        spare = min(rows / shape[0], columns / shape[1])
+        flags |= next((flag for factor, flag in _REDUCTIONS.items() if factor <= spare), 0)
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    if pixels is None:
+        raise ValueError("it cannot be decoded")
+    return pixels
+
+
+def _decode(image: Image.Image, mode: str) -> np.ndarray:
+    image = ImageOps.exif_transpose(image)
+    if mode == "raw":
+        pixels = np.array(image)
+        return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="), copy=False)
+    if image.mode[0] in "IF":  # Pillow would clip these at 255
+        pixels, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        if pixels.min() < 0 or pixels.max() > top:
+            raise ValueError(f"its values are not from 0 to {top}, so only mode='raw' can read it")
+        image = Image.fromarray(np.rint(pixels * (255 / top)).astype(np.uint8))
+    if image.has_transparency_data and mode != "rgba":  # what lies under a clear pixel is arbitrary
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image.convert("L" if mode == "grey" else mode.upper()))
+
+
+def as_pillow(pixels: np.ndarray) -> Image.Image:
+    """An array of rows, columns and perhaps channels as a Pillow image."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def encode_image(pixels: np.ndarray, suffix: str, is_mask: bool) -> bytes:
+    """A file's content. Floats from 0 to 1 become 8 bits, and other values must fit the format as they are."""
+    kinds = {suffix: kind for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+    check_names("image extension", [suffix], kinds)
+    if is_mask and kinds[suffix] in ("JPEG", "WEBP"):
+        raise ValueError(f"{kinds[suffix]} would change a mask's labels. Use ext='png'.")
+    if pixels.dtype not in (np.uint8, np.uint16):
+        low, high = pixels.min(), pixels.max()
+        is_scaled = pixels.dtype.kind == "f" and not is_mask
+        if not 0 <= low <= high <= (1 if is_scaled else 65535) or not (is_scaled or (pixels % 1 == 0).all()):
+            expected = "floats from 0 to 1" if is_scaled else "whole numbers from 0 to 65535"
+            raise ValueError(f"Expected {expected} to write, found values from {low} to {high}. Scale or clip them.")
+        pixels = np.rint(pixels * 255) if is_scaled else pixels
+        pixels = pixels.astype(np.uint8 if high <= 255 else np.uint16)
+    content = io.BytesIO()
+    as_pillow(pixels).save(content, kinds[suffix], **{"quality": 95} if kinds[suffix] in ("JPEG", "WEBP") else {})
+    return content.getvalue()

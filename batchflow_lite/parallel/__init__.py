@@ -1,0 +1,1 @@
+"""Running functions in threads, processes and Ray actors, behind one interface."""

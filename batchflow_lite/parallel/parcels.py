@@ -1,0 +1,151 @@
+"""Functions and their results as bytes for another process."""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import dill
+import numpy as np
+
+from batchflow_lite.parallel.turns import Absent, Stays
+
+_LARGE_ARRAY = 2**20
+_ABSENT = -1
+
+# A class from a notebook or a script travels as a copy. These two map the copy back, so that results are
+# instances of the caller's own class.
+_sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+class Parcel(NamedTuple):
+    content: bytes
+    #: The large arrays, which are set apart so that workers can share one copy.
+    arrays: Sequence[Any]
+
+
+class _Packer(dill.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, shares_arrays: bool, copies_state: bool) -> None:
+        super().__init__(file, recurse=True)  # only the globals that a function names, not its whole module
+        self.arrays: dict[int, tuple[int, np.ndarray]] = {}
+        self.classes: dict[int, type] = {}
+        self._shares_arrays = shares_arrays
+        self._copies_state = copies_state
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, type):
+            self.classes[id(value)] = value
+        elif isinstance(value, Stays) and not self._copies_state:
+            return _ABSENT
+        elif self._shares_arrays and _is_large(value):
+            return self.arrays.setdefault(id(value), (len(self.arrays), value))[0]
+        return None
+
+
+def _is_large(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and value.nbytes >= _LARGE_ARRAY and not value.dtype.hasobject
+
+
+def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False) -> Parcel:
+    """Pickle anything, notebook classes included. Without `copies_state`, pipelines and models stay behind."""
+    file = io.BytesIO()
+    packer = _Packer(file, shares_arrays, copies_state)
+    try:
+        packer.dump(value)
+        packer.dump(dict(packer.classes))
+    except (TypeError, pickle.PicklingError, RecursionError) as error:
+        raise TypeError(
+            f"The work cannot be sent to another process: {error}. "
+            "Open files, locks and connections must be made inside the function that uses them."
+        ) from error
+    _sent.update(packer.classes)
+    return Parcel(file.getvalue(), [array for _, array in packer.arrays.values()])
+
+
+def unpack(parcel: Parcel) -> Any:
+    class Unpacker(dill.Unpickler):  # type: ignore[misc]
+        def persistent_load(self, number: int) -> Any:
+            return Absent() if number == _ABSENT else parcel.arrays[number]
+
+    unpacker = Unpacker(io.BytesIO(parcel.content), ignore=True)
+    value = unpacker.load()
+    _received.update({kind: key for key, kind in unpacker.load().items()})
+    return value
+
+
+class _Replier(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in _received and ("<" in value.__qualname__ or _is_main(value)):
+            return _callers_class, (_received[value],)
+        if isinstance(value, BaseException):
+            return _reduce_error(value)
+        return NotImplemented
+
+
+def _is_main(kind: type) -> bool:
+    return kind.__module__ == "__main__"
+
+
+def _callers_class(key: int) -> type:
+    return _sent[key]
+
+
+def _reduce_error(error: BaseException) -> Any:
+    """An error with its cause and its traceback's text, even if its class's arguments are not its `args`."""
+    try:
+        is_plain = copy.copy(error).args == error.args
+    except TypeError:
+        is_plain = False
+    make, args = tuple(error.__reduce__())[:2] if is_plain else (_bare_error, (type(error), error.args))
+    trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    notes = [*getattr(error, "__notes__", ()), *([f"In a worker process:\n{trace}"] if trace else ())]
+    return make, args, vars(error) | {"__notes__": notes, "__cause__": error.__cause__}
+
+
+def _bare_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def reply(work: Callable[[], Any]) -> bytes:
+    """Do the work, and pickle its result or its error."""
+    outcome: tuple[Any, BaseException | None]
+    try:
+        outcome = work(), None
+    except BaseException as error:
+        outcome = None, error
+    file = io.BytesIO()
+    try:
+        _Replier(file, pickle.HIGHEST_PROTOCOL).dump(outcome)
+    except Exception as error:
+        failure = outcome[1]
+        problem = f"A worker's result cannot be sent back: {error}" if failure is None else repr(failure)
+        return pickle.dumps((None, RuntimeError(problem)))
+    return file.getvalue()
+
+
+def read_reply(content: bytes) -> Any:
+    """The result in a reply. An error in it is raised."""
+    result, error = pickle.loads(content)
+    if error is not None:
+        raise error
+    return result
+
+
+class Host:
+    """A worker's side: it holds one function, and calls it for each request."""
+
+    _function: Callable[..., Any]
+
+    def load(self, parcel: Parcel) -> bytes:
+        return reply(lambda: setattr(self, "_function", unpack(parcel)))
+
+    def call(self, arguments: Parcel) -> bytes:
+        return reply(lambda: self._function(*unpack(arguments)))

@@ -1,0 +1,234 @@
+"""Distributions that combine: mixtures, products, arithmetic and truncation."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.errors import check_names, import_extra
+from batchflow_lite.parallel.turns import await_turn
+from batchflow_lite.rng import as_seed, make_rng
+
+_ALIASES = {
+    "n": "normal", "u": "uniform", "g": "gamma", "b": "beta", "e": "exponential", "c": "choice",
+    "mvn": "multivariate_normal", "mn": "multinomial", "randint": "integers",
+}  # fmt: skip
+_SCIPY_NAMES = {"normal": "norm", "exponential": "expon", "integers": "randint"}
+_MOST_REJECTED = 10**7
+
+_lent: ContextVar[np.random.Generator | None] = ContextVar("lent_generator", default=None)
+
+
+def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Sampler, Any], Sampler]:
+    def combine(self: Sampler, other: Any) -> Sampler:
+        parts = self, other if isinstance(other, Sampler) else ConstantSampler(other)
+        return _Combined(function, parts[::-1] if reflected else parts)
+
+    return combine
+
+
+class Sampler:
+    """A distribution of points. A subclass writes `sample`, and draws from `self.random`.
+
+    `a | b` is a mixture, `0.3 & a` gives `a` a weight in one, `a & b` joins the coordinates of both,
+    and arithmetic applies to the points.
+    """
+
+    #: Its share in a mixture, relative to the others.
+    weight = 1.0
+    seed: int | None = None
+    _own: np.random.Generator | None = None
+
+    __array_ufunc__ = None  # so that `array * sampler` comes to us
+
+    def __init__(self, seed: Any = None) -> None:
+        self.seed = None if seed is None else as_seed(seed)
+
+    def sample(self, size: int) -> np.ndarray:
+        """`size` points, as an array with a column for each coordinate."""
+        raise NotImplementedError(f"{type(self).__name__} must define sample(size).")
+
+    def draw(self, size: int, random: np.random.Generator) -> np.ndarray:
+        """`sample` from this generator, such as a batch's, and not from the sampler's own."""
+        token = _lent.set(random)
+        try:
+            return self.sample(size)
+        finally:
+            _lent.reset(token)
+
+    @property
+    def random(self) -> np.random.Generator:
+        """The generator to draw from."""
+        if (lent := _lent.get()) is not None:
+            return lent
+        await_turn()  # all batches share this one
+        if self._own is None:
+            self._own = make_rng(self.seed)
+        return self._own
+
+    def apply(self, transform: Callable[[np.ndarray], np.ndarray]) -> Sampler:
+        """The sampler of a function of the array of points."""
+        return _Combined(transform, (self,))
+
+    def truncate(self, high: Any = None, low: Any = None, expr: Any = None, prob: float = 0.5) -> Sampler:
+        """The sampler of the points with `low <= expr(points) <= high`, or for which `expr` is true.
+
+        `prob` is a guess at the share of points that pass.
+        """
+        if high is None and low is None and expr is None:
+            raise TypeError("Give `truncate` a `high`, a `low` or an `expr`.")
+        return _Truncated(self, high, low, expr, prob)
+
+    def __or__(self, other: Sampler) -> Sampler:
+        return _Mixture(self, other) if isinstance(other, Sampler) else NotImplemented
+
+    def __and__(self, other: Sampler | float) -> Sampler:
+        if isinstance(other, Sampler):
+            return _Combined(_side_by_side, (self, other))
+        if not other >= 0:
+            raise ValueError(f"Expected a weight of zero or more, found {other}.")
+        weighted = _Combined(np.asarray, (self,))
+        weighted.weight = self.weight * other
+        return weighted
+
+    __rand__ = __and__
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _operator(operator.floordiv), _operator(operator.floordiv, True)
+    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
+
+
+class ConstantSampler(Sampler):
+    """Always this number, text or point."""
+
+    def __init__(self, constant: Any) -> None:
+        self.constant = np.array(constant).reshape(1, -1)
+
+    def sample(self, size: int) -> np.ndarray:
+        return self.constant.repeat(size, 0)
+
+
+class NumpySampler(Sampler):
+    """A method of `numpy.random.Generator` with its keywords, and `dim` independent coordinates."""
+
+    def __init__(self, name: str, seed: Any = None, dim: int = 1, **parameters: Any) -> None:
+        super().__init__(seed)
+        self.name, self.dim, self.parameters = read_distribution(_ALIASES.get(name, name)), dim, parameters
+
+    def sample(self, size: int) -> np.ndarray:
+        lengths = [len(each) for each in self.parameters.values() if np.ndim(each) == 1]
+        is_per_coordinate = lengths and self.name not in ("choice", "dirichlet", "multinomial", "multivariate_normal")
+        shape = size, max(lengths) if is_per_coordinate else self.dim
+        return _as_points(getattr(self.random, self.name)(**self.parameters, size=shape), size)
+
+
+class ScipySampler(Sampler):
+    """A distribution of `scipy.stats` with its keywords, and `dim` independent coordinates."""
+
+    def __init__(self, name: str, seed: Any = None, dim: int = 1, **parameters: Any) -> None:
+        super().__init__(seed)
+        stats, name = import_extra("scipy.stats", "sklearn"), _ALIASES.get(name, name)
+        self.name, self.dim = _SCIPY_NAMES.get(name, name), dim
+        check_names("distribution", [self.name], [key for key, each in vars(stats).items() if hasattr(each, "rvs")])
+        self._distribution = getattr(stats, self.name)(**parameters)
+
+    def sample(self, size: int) -> np.ndarray:
+        return _as_points(self._distribution.rvs(size=(size, self.dim), random_state=self.random), size)
+
+
+class HistoSampler(Sampler):
+    """A histogram from `np.histogramdd`, or an empty one with these `edges`. Points are uniform within a bin."""
+
+    def __init__(self, histo: Any = None, edges: Any = None, seed: Any = None) -> None:
+        super().__init__(seed)
+        if (histo is None) == (edges is None):
+            raise TypeError("Give HistoSampler either `histo` or `edges`.")
+        edges = edges if histo is None else histo[1]
+        self.edges = [np.asarray(each, float) for each in ([edges] if np.ndim(edges[0]) == 0 else edges)]
+        self.bins = np.zeros([len(each) - 1 for each in self.edges]) if histo is None else np.array(histo[0], float)
+
+    def update(self, points: Any) -> None:
+        """Count these points too."""
+        self.bins += np.histogramdd(np.reshape(points, (-1, len(self.edges))), self.edges)[0]
+
+    def sample(self, size: int) -> np.ndarray:
+        if not self.bins.sum() > 0:
+            raise ValueError("The histogram is empty. Count some points with `update`.")
+        chosen = self.random.choice(self.bins.size, size, p=self.bins.ravel() / self.bins.sum())
+        places = zip(self.edges, np.unravel_index(chosen, self.bins.shape), strict=True)
+        return np.column_stack([self.random.uniform(edges[at], edges[at + 1]) for edges, at in places])
+
+
+class _Combined(Sampler):
+    def __init__(self, function: Callable[..., np.ndarray], parts: tuple[Sampler, ...]) -> None:
+        self._function, self._parts = function, parts
+        self.seed = next((part.seed for part in parts if part.seed is not None), None)
+
+    def sample(self, size: int) -> np.ndarray:
+        return _as_points(self._function(*(part.sample(size) for part in self._parts)), size)
+
+
+class _Mixture(Sampler):
+    def __init__(self, first: Sampler, second: Sampler) -> None:
+        self._first, self._second, self.weight = first, second, first.weight + second.weight
+        seed = second.seed if first.seed is None else first.seed
+        self.seed = None if seed is None else seed + 2**32  # the same stream would tie the choice to the points
+
+    def sample(self, size: int) -> np.ndarray:
+        count = self.random.binomial(size, self._first.weight / self.weight)
+        parts = self._first.sample(count), self._second.sample(size - count)
+        if parts[0].shape[1] != parts[1].shape[1]:
+            raise ValueError(f"Cannot mix points of {parts[0].shape[1]} and {parts[1].shape[1]} coordinates.")
+        return self.random.permutation(np.concatenate(_of_one_kind(*parts)))
+
+
+class _Truncated(Sampler):
+    def __init__(self, base: Sampler, high: Any, low: Any, expr: Any, prob: float) -> None:
+        self._base, self._high, self._low, self._expr, self._prob, self.seed = base, high, low, expr, prob, base.seed
+
+    def sample(self, size: int) -> np.ndarray:
+        kept, found, drawn = [self._base.sample(0)], 0, 0
+        while found < size:
+            if not found and drawn > _MOST_REJECTED:
+                raise ValueError(f"None of {drawn:,} points passed the truncation. Are `low` and `high` right?")
+            share = (found + self._prob) / (drawn + 1)
+            points = self._base.sample(min(int((size - found) / share * 1.1) + 1, max(size, _MOST_REJECTED // 10)))
+            kept.append(points[self._passes(points)])
+            found, drawn = found + len(kept[-1]), drawn + len(points)
+        return np.concatenate(kept)[:size]
+
+    def _passes(self, points: np.ndarray) -> np.ndarray:
+        values = _as_points(points if self._expr is None else self._expr(points), len(points))
+        if self._low is None and self._high is None:
+            return np.asarray(values.all(1))
+        low, high = (-np.inf if self._low is None else self._low), (np.inf if self._high is None else self._high)
+        return np.asarray(((values >= low) & (values <= high)).all(1))
+
+
+def read_distribution(name: str) -> str:
+    """The name of a method of NumPy's generator."""
+    name = "integers" if name == "randint" else name
+    check_names("distribution", [name], [each for each in vars(np.random.Generator) if not each.startswith("_")])
+    return name
+
+
+def _as_points(values: Any, size: int) -> np.ndarray:
+    points = np.asarray(values)
+    return points.reshape(size, points.size // size if size else int(np.prod(points.shape[1:])))
+
+
+def _of_one_kind(*parts: np.ndarray) -> list[np.ndarray]:
+    """NumPy would turn numbers that stand beside text into text."""
+    is_mixed = len({part.dtype.kind in "US" for part in parts}) > 1
+    return [part.astype(object) if is_mixed else part for part in parts]
+
+
+def _side_by_side(*parts: np.ndarray) -> np.ndarray:
+    return np.hstack(_of_one_kind(*parts))
