@@ -173,26 +173,28 @@ def images():
     def per_image(contender, *args):
         return measure(f"images.{contender}", *args).warm * 1e6
 
-    rows = {}
-    for title, resizes in {"crop, flip, scale to floats": False, "the same, and resize": True}.items():
-        rows[title] = {
+    rows = {
+        title: {
             "ours": per_image("augment_ours", resizes),
-            "tf.data": min(per_image("augment_tf_data", resizes, by_batch) for by_batch in (False, True)),
-            "DataLoader": min(per_image("augment_data_loader", resizes, workers) for workers in (0, 2)),
+            "tf.data": per_image("augment_tf_data", resizes, False),
+            "DataLoader": per_image("augment_data_loader", resizes, 2),
+            "tf.data, by hand": per_image("augment_tf_data", resizes, True),
+            "DataLoader, by hand": per_image("augment_data_loader", resizes, 0),
         }
+        for title, resizes in {"crop, flip, scale to floats": False, "the same, and resize": True}.items()
+    }
     with tempfile.TemporaryDirectory() as folder:
         _printed(f"images.write_photos({folder!r})")
-        for title, reduces in {"JPEG files": False, "JPEG files, peers at reduced size too": True}.items():
-            rows[title] = {
-                "ours": per_image("decode_ours", folder),
-                "tf.data": per_image("decode_tf_data", folder, reduces),
-                "DataLoader": per_image("decode_data_loader", folder, reduces),
-            }
+        rows["decode and resize JPEG files"] = {"ours": per_image("decode_ours", folder)} | {
+            f"{title}{', by hand' * reduces}": per_image(contender, folder, reduces)
+            for reduces in (False, True)
+            for title, contender in {"tf.data": "decode_tf_data", "DataLoader": "decode_data_loader"}.items()
+        }
     _table("warm, µs an image", rows)
-    for (title, row), target in zip(rows.items(), (5, 5, 1.5, 1.5), strict=True):
-        _verdict(
-            f"{title}, against the faster peer", min(row["tf.data"], row["DataLoader"]) / row["ours"], least=target
-        )
+    for (title, row), target in zip(rows.items(), (5, 5, 1.5), strict=True):
+        ours = row.pop("ours")
+        _verdict(f"{title}, against the faster peer", min(row["tf.data"], row["DataLoader"]) / ours, least=target)
+        _verdict("and against the fastest tuned by hand", min(row.values()) / ours, least=target)
 
 
 def processes():

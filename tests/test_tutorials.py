@@ -27,6 +27,9 @@ assert min(cubic_scores.values()) > 0.98
 assert error < 1.3 * noise
 assert abs(quote / fair_rent - 1) < 0.1
 """,
+    "05_a_cnn_with_augmentation": """
+assert accuracies["plain"] > 0.97 and accuracies["tilted"] > 0.93
+""",
 }
 
 

@@ -148,7 +148,7 @@ def choose(batch: Batch, p: Any) -> np.ndarray | None:
     if p is None:
         return None
     chances = np.asarray(p, float)
-    if not ((chances >= 0) & (chances <= 1)).all():
+    if not all(0 <= each <= 1 for each in chances.ravel().tolist()):
         raise ValueError(f"Expected a probability from 0 to 1 as `p`, found {p!r}.")
     chosen: np.ndarray = random_of(batch).random(len(batch)) < chances
     return chosen

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 #: Makes the batch with this number from positions in the root index.
 BatchMaker = Callable[[np.ndarray, int], Batch]
 
+# Until a block this large has been freed, glibc hands each freed batch back to the system, and faults its pages in
+# again for the next. That makes batches of images three times slower. The block is never touched.
+np.empty(30 * 2**20, np.uint8)
+
 
 def has_own_constructor(batch_class: type[Batch]) -> bool:
     """Whether making a batch of this class runs users' code."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +15,11 @@ from batchflow_lite.data.per_item import PerItem
 from batchflow_lite.data.rows import stack_items
 from batchflow_lite.errors import ItemError, check_names
 
-_CORNERS = {
-    "top_left": (0, 0), "top_right": (1, 0), "bottom_left": (0, 1), "bottom_right": (1, 1), "center": (0.5, 0.5),
+_END = 1 - 1e-9
+#: How far across and down its room a box stands.
+_ORIGINS = {
+    "top_left": (0, 0), "top_right": (_END, 0), "bottom_left": (0, _END), "bottom_right": (_END, _END),
+    "center": (_END / 2, _END / 2), "random": None,
 }  # fmt: skip
 
 
@@ -60,8 +65,7 @@ def apply(
     """
     sources = as_names(src) or ("images",)
     if src is None and dst is None and moves_pixels:
-        masks = (name for name in (*batch.components, *vars(batch)) if is_mask(name) and not name.startswith("_"))
-        sources = tuple(dict.fromkeys(name for name in ("images", *masks) if _holds_images(batch, name)))
+        sources += tuple(name for name in _mask_names(*batch.components, *vars(batch)) if _holds_images(batch, name))
     destinations = as_names(dst) or sources
     if len(destinations) != len(sources):
         raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}.")
@@ -75,9 +79,14 @@ def apply(
     return batch
 
 
+@functools.lru_cache
+def _mask_names(*names: str) -> list[str]:
+    return [name for name in dict.fromkeys(names) if is_mask(name) and not name.startswith("_")]
+
+
 def _holds_images(batch: Batch, name: str) -> bool:
     values = getattr(batch, name)
-    return name == "images" or (isinstance(values, np.ndarray | list) and len(values) > 0 and np.ndim(values[0]) >= 2)
+    return isinstance(values, np.ndarray | list) and len(values) > 0 and np.ndim(values[0]) >= 2
 
 
 def images_in(batch: Batch, name: str) -> np.ndarray:
@@ -87,7 +96,9 @@ def images_in(batch: Batch, name: str) -> np.ndarray:
         raise ValueError(f"The component {name!r} holds no images. Put load(fmt='image') first.")
     if not isinstance(values, np.ndarray) or values.dtype == object:
         values = stack_items([np.asarray(each) for each in values])
-    for row, image in enumerate(values if values.dtype == object else values[:1]):
+    if values.ndim in (3, 4):
+        return values  # type: ignore[no-any-return]
+    for row, image in enumerate(values):
         if image.ndim not in (2, 3):
             raise ItemError(f"has the shape {image.shape} in {name!r}. Expected rows, columns and any channels.", row)
     return values  # type: ignore[no-any-return]
@@ -109,13 +120,13 @@ def _change(
         return changed[..., 0] if pixels.ndim == 3 and changed.shape[3] == 1 else changed
 
     everything = np.arange(len(images))
-    rows = everything if chosen is None else np.flatnonzero(chosen)
+    rows = everything if chosen is None else chosen.nonzero()[0]
     tried = rows if len(rows) else everything[:1]  # the type of the result must not depend on the draw
     changed: Any
     if images.dtype == object or item_by_item:
         changed = [change_rows(images[row][None], everything[row : row + 1])[0] for row in tried]
     else:
-        changed = change_rows(images if len(tried) == len(images) else images[tried], tried)
+        changed = change_rows(images if len(tried) == len(images) else images.take(tried, 0), tried)
         if len(rows) == len(images):
             return changed  # type: ignore[no-any-return]
         if changed.shape[1:] == images.shape[1:]:
@@ -128,6 +139,8 @@ def _change(
 
 def numbers(batch: Batch, value: Any, name: str, width: int | None = None) -> np.ndarray:
     """An argument as a row of numbers for each item. A single number stands for all `width` of them."""
+    if type(value) in (int, float) and math.isfinite(value):
+        return np.full((len(batch), width or 1), value, float)
     given = np.asarray(value)
     if given.dtype.kind in "fiub" and given.size and np.isfinite(given).all():
         given = given.reshape(len(value) if isinstance(value, PerItem) else 1, -1)
@@ -141,8 +154,10 @@ def numbers(batch: Batch, value: Any, name: str, width: int | None = None) -> np
 
 def shapes(batch: Batch, value: Any, name: str) -> np.ndarray:
     """An argument as rows and columns for each item."""
+    if type(value) is int and value > 0:
+        return np.full((len(batch), 2), value)
     found: np.ndarray = np.rint(numbers(batch, value, name, 2)).astype(int)
-    if (found < 1).any():
+    if found.min(initial=1) < 1:
         raise ValueError(f"Expected at least one row and one column as `{name}`, found {value!r}.")
     return found
 
@@ -152,16 +167,15 @@ def placer(batch: Batch, origin: Any) -> Callable[[np.ndarray, np.ndarray], np.n
 
     Any draw is made here, once, so that a mask gets the same place as its image.
     """
-    names = np.asarray(origin).reshape(-1)
-    if names.dtype.kind != "U":
-        given = numbers(batch, origin, "origin", 2)
-        if not (names.dtype.kind == "f" and given.min() >= 0 and given.max() < 1):
-            return lambda rows, room: np.rint(given[rows]).astype(int)
-        shares = given
-    else:
-        kinds = names.tolist()
-        check_names("origin", kinds, [*_CORNERS, "random"])
+    given = np.asarray(origin)
+    if given.dtype.kind == "U":
+        kinds = set(given.ravel().tolist())
+        check_names("origin", kinds, _ORIGINS)
         shares = random_of(batch).random((len(batch), 2)) if "random" in kinds else np.empty((len(batch), 2))
-        for kind in _CORNERS.keys() & kinds:
-            shares[slice(None) if len(names) == 1 else names == kind] = np.multiply(_CORNERS[kind], 1 - 1e-9)
-    return lambda rows, room: (shares[rows] * (abs(room) + 1)).astype(int) * np.sign(room)
+        for kind in kinds - {"random"}:
+            shares[given == kind] = _ORIGINS[kind]
+    else:
+        shares = numbers(batch, origin, "origin", 2)
+        if not (given.dtype.kind == "f" and given.min() >= 0 and given.max() < 1):
+            return lambda rows, room: np.rint(shares[rows]).astype(int)
+    return lambda rows, room: (shares.take(rows, 0) * (room + np.sign(room))).astype(int)

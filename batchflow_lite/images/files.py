@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from batchflow_lite.errors import FileFormatError, check_names
-from batchflow_lite.images.geometry import resize_one
+from batchflow_lite.images.geometry import resize
 
 MODES = ("rgb", "grey", "rgba", "raw")
 MOST_PIXELS = 80_000_000
@@ -37,8 +37,8 @@ def read_image(path: str | Path, mode: str, shape: tuple[int, int] | None = None
         raise FileFormatError(f"{path} is {problem}.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise FileFormatError(f"{path} is truncated or damaged: {error}.") from error
-    if shape is not None:
-        pixels = resize_one(pixels, shape, nearest=is_mask)
+    if shape is not None and shape != pixels.shape[:2]:
+        pixels = resize(np.atleast_3d(pixels)[None], shape, is_mask).reshape(*shape, *pixels.shape[2:])
     return pixels[..., None] if mode == "grey" and pixels.ndim == 2 else pixels
 
 

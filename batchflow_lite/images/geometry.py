@@ -15,44 +15,35 @@ _MOST_CHANNELS = 4
 _BORDERS = {"const": "constant", "wrap": "wrap", "reflect": "reflect", "edge": "edge"}
 
 
-def _for_opencv(change: Callable[[np.ndarray], np.ndarray], image: np.ndarray) -> np.ndarray:
-    """`change(image)`, also for the types and numbers of channels that OpenCV does not take."""
-    if image.dtype not in _OPENCV_TYPES:
-        changed = _for_opencv(change, image.astype(np.float64))
-        return (changed if image.dtype.kind == "f" else np.rint(changed)).astype(image.dtype)
-    if image.ndim == 3 and image.shape[2] > _MOST_CHANNELS:
-        return np.dstack([change(np.ascontiguousarray(channel)) for channel in np.moveaxis(image, 2, 0)])
-    changed = change(image)
-    return changed[..., None] if changed.ndim < image.ndim else changed
-
-
-def resize_one(image: np.ndarray, shape: tuple[int, int], nearest: bool = False) -> np.ndarray:
-    """One image at these rows and columns: bilinear, and averaged where it shrinks to half or less."""
-    rows, columns = shape
-    if image.shape[:2] == shape:
-        return image
-    if nearest:
-        down, across = (
-            ((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(image.shape, shape, strict=False)
-        )
-        return np.asarray(image.take(down, 0).take(across, 1))
-    # OpenCV's averaging is ten times faster by a whole factor, so the fraction is taken first.
-    between = columns * max(1, image.shape[1] // columns), rows * max(1, image.shape[0] // rows)
-
-    def resize(pixels: np.ndarray) -> np.ndarray:
-        pixels = cv2.resize(pixels, between)
-        return (
-            pixels if between == (columns, rows) else cv2.resize(pixels, (columns, rows), interpolation=cv2.INTER_AREA)
-        )
-
-    return _for_opencv(resize, image)
+def _each(write: Callable[[int, Any, Any], Any], images: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Call `write(number, image, result)` for each, also for types and channels that OpenCV does not take."""
+    if images.dtype not in _OPENCV_TYPES:
+        results = _each(write, images.astype(np.float64), shape)
+        return (results if images.dtype.kind == "f" else np.rint(results)).astype(images.dtype)
+    if images.shape[3] > _MOST_CHANNELS:
+        return np.concatenate([_each(write, each.copy(), shape) for each in np.split(images, images.shape[3], 3)], 3)
+    results = np.empty((len(images), *shape, images.shape[3]), images.dtype)
+    for number, (image, result) in enumerate(zip(images, results, strict=True)):
+        write(number, image, result)
+    return results
 
 
 def resize(images: np.ndarray, shape: tuple[int, int], nearest: bool) -> np.ndarray:
-    resized = np.empty((len(images), *shape, images.shape[3]), images.dtype)
-    for number, image in enumerate(images):
-        resized[number] = resize_one(image, shape, nearest)
-    return resized
+    """At these rows and columns: bilinear, and averaged where they shrink to half or less."""
+    old, size = images.shape[1:3], shape[::-1]
+    if nearest or old == shape:
+        down, across = ((np.arange(new) + 0.5) * side / new for side, new in zip(old, shape, strict=True))
+        return np.asarray(images.take(down.astype(int), 1).take(across.astype(int), 2))
+    # OpenCV's averaging is ten times faster by a whole factor, so the fraction is taken first.
+    between = size[0] * max(1, old[1] // size[0]), size[1] * max(1, old[0] // size[1])
+
+    def resize_one(number: int, image: np.ndarray, result: np.ndarray) -> None:
+        if between == size:
+            cv2.resize(image, size, result)
+        else:
+            cv2.resize(cv2.resize(image, between), size, result, interpolation=cv2.INTER_AREA)
+
+    return _each(resize_one, images, shape)
 
 
 def pad(images: np.ndarray, margins: Any, fill: Any, mode: str = "const") -> np.ndarray:
@@ -73,23 +64,22 @@ def window(
     images: np.ndarray, corners: np.ndarray, shape: tuple[int, int], fill: Any, mode: str = "const"
 ) -> np.ndarray:
     """From each image the box of this shape at its own corner, in one gather. A box may reach outside."""
-    size, box = np.array(images.shape[2:0:-1]), np.array(shape[::-1])
-    if mode == "const":
-        corners = corners.clip(-box, size)  # farther out there is only more of the fill
-    before, after = np.maximum(-corners.min(0), 0), np.maximum(corners.max(0) + box - size, 0)
-    if before.any() or after.any():
-        images, corners = pad(images, (*before, *after), fill, mode), corners + before
-    items, rows, _, channels = images.shape
-    # With columns and channels as one axis, NumPy copies whole rows of a box at a time.
-    lines = np.ascontiguousarray(images).reshape(items, rows, -1)
-    width = shape[1] * channels
-    boxes = np.ndarray(
-        (items, rows - shape[0] + 1, lines.shape[2] - width + 1, shape[0], width),
-        lines.dtype,
-        lines,
-        strides=(*lines.strides, *lines.strides[1:]),
-    )
-    return np.reshape(boxes[np.arange(items), corners[:, 1], corners[:, 0] * channels], (items, *shape, channels))
+    items, rows, columns, channels = images.shape
+    across, down = corners.T.tolist()
+    left, top = max(-min(across), 0), max(-min(down), 0)
+    right, bottom = max(max(across) + shape[1] - columns, 0), max(max(down) + shape[0] - rows, 0)
+    if left or top or right or bottom:
+        if mode == "const" and (max(left, right) > shape[1] or max(top, bottom) > shape[0]):
+            nearer = corners.clip((-shape[1], -shape[0]), (columns, rows))  # farther out is only more of the fill
+            return window(images, nearer, shape, fill)
+        images, corners = pad(images, (left, top, right, bottom), fill, mode), corners + np.array([left, top])
+    # A view in which each line of a box is one value, and a box starts at every pixel.
+    images = np.ascontiguousarray(images)
+    item, line, pixel = images[0].nbytes, images[0, 0].nbytes, channels * images.itemsize
+    starts = (images.nbytes - (shape[0] - 1) * line) // pixel - shape[1] + 1
+    boxes = np.ndarray((starts, shape[0]), f"V{shape[1] * pixel}", images, strides=(pixel, line))
+    chosen = boxes[np.arange(0, images.nbytes // pixel, item // pixel) + corners @ (1, line // pixel)]
+    return np.reshape(chosen.view(images.dtype), (items, *shape, channels))
 
 
 def flip(images: np.ndarray, mode: str) -> np.ndarray:
@@ -107,10 +97,8 @@ def _sampling(nearest: bool, fill: Any) -> tuple[int, int, tuple[float, ...]]:
 
 def warp(images: np.ndarray, matrices: np.ndarray, shape: tuple[int, int], nearest: bool, fill: Any) -> np.ndarray:
     """Each image under its own 2 × 3 matrix, which takes a pixel's (x, y, 1) to its new place."""
-    warped, sampling = np.empty((len(images), *shape, images.shape[3]), images.dtype), _sampling(nearest, fill)
-    for number, (image, matrix) in enumerate(zip(images, matrices, strict=True)):
-        warped[number] = _for_opencv(lambda pixels: cv2.warpAffine(pixels, matrix, shape[::-1], None, *sampling), image)  # noqa: B023
-    return warped
+    how = _sampling(nearest, fill)
+    return _each(lambda n, image, result: cv2.warpAffine(image, matrices[n], shape[::-1], result, *how), images, shape)
 
 
 def about(linear: np.ndarray, centres: np.ndarray, moved_to: np.ndarray) -> np.ndarray:
@@ -125,10 +113,17 @@ def turns(degrees: np.ndarray) -> np.ndarray:
     return np.stack([cosine, sine, -sine, cosine], 1).reshape(-1, 2, 2)
 
 
-def deform(image: np.ndarray, noise: np.ndarray, alpha: float, sigma: float, nearest: bool, fill: Any) -> np.ndarray:
-    """One image with each pixel taken from `alpha` times the smoothed noise away."""
-    places = cv2.GaussianBlur(noise, (0, 0), sigma) * np.float32(alpha)
-    places[..., 0] += np.arange(image.shape[1], dtype=np.float32)
-    places[..., 1] += np.arange(image.shape[0], dtype=np.float32)[:, None]
+def deform(images: np.ndarray, displacement: Callable[[int], np.ndarray], nearest: bool, fill: Any) -> np.ndarray:
+    """Each pixel taken from the (x, y) distance that `displacement` gives for its image."""
+    rows, columns = images.shape[1:3]
+    grid = np.dstack(np.meshgrid(np.arange(columns), np.arange(rows))).astype(np.float32)
     interpolation, border, colour = _sampling(nearest, fill)
-    return _for_opencv(lambda pixels: cv2.remap(pixels, places, None, interpolation, None, border, colour), image)
+
+    def deform_one(number: int, image: np.ndarray, result: np.ndarray) -> None:
+        cv2.remap(image, grid + displacement(number), None, interpolation, result, border, colour)
+
+    return _each(deform_one, images, (rows, columns))
+
+
+def smooth_noise(random: np.random.Generator, shape: tuple[int, int], sigma: float, size: float) -> np.ndarray:
+    return cv2.GaussianBlur((random.random((*shape, 2), np.float32) * 2 - 1) * float(size), (0, 0), sigma)

@@ -220,11 +220,11 @@ class Moving(Batch):
         seed = int(random_of(self).integers(2**63))
 
         def deformed(part: Part) -> np.ndarray:
-            result, how = np.empty_like(part.images), (_is_nearest(part, resample), self._fill(part, fill))
-            for number, row in enumerate(part.rows.tolist()):
-                noise = stream(seed, row).random((*part.shape, 2), np.float32) * 2 - 1
-                result[number] = geometry.deform(part.images[number], noise, alphas[row], sigmas[row], *how)
-            return result
+            def displacement(number: int) -> np.ndarray:
+                row = int(part.rows[number])
+                return geometry.smooth_noise(stream(seed, row), part.shape, sigmas[row], alphas[row])
+
+            return geometry.deform(part.images, displacement, _is_nearest(part, resample), self._fill(part, fill))
 
         return apply(self, deformed, src, dst, p, moves_pixels=True)
 
@@ -242,6 +242,7 @@ def _is_nearest(part: Part, resample: Any) -> bool:
 
 
 def _shape_of(sides: np.ndarray) -> tuple[int, int]:
-    if not sides.min() >= 0.5:
-        raise ValueError(f"The result would have the shape {tuple(sides.tolist())}, and so no pixels.")
-    return round(float(sides[0])), round(float(sides[1]))
+    rows, columns = sides.tolist()
+    if not (rows > 0.5 and columns > 0.5):
+        raise ValueError(f"The result would have {rows:g} rows and {columns:g} columns, and so no pixels.")
+    return round(rows), round(columns)

@@ -188,8 +188,10 @@ class Painting(Batch):
     def _combine(self, operation: np.ufunc, values: Callable[[Part], Any], clip: bool, keep: bool, *where: Any) -> Self:
         return apply(self, lambda part: colour.arithmetic(operation, part.images, values(part), clip, keep), *where)
 
-    def _constant(self, value: Any, name: str) -> Callable[[Part], np.ndarray]:
+    def _constant(self, value: Any, name: str) -> Callable[[Part], Any]:
         values = numbers(self, value, name)
+        if isinstance(value, int | float):
+            return lambda part: values[0, 0]  # which NumPy applies fastest
         return lambda part: colour.per_channel(values[part.rows], part.images)
 
     def _noise(self, noise: Any, mean: float) -> Callable[[Part], np.ndarray]:
