@@ -12,6 +12,7 @@ from batchflow_lite.errors import (
     DivergenceError,
     FileFormatError,
     SkipBatchException,
+    SpecError,
     StopPipeline,
     TableError,
     UntrustedFileError,
@@ -51,7 +52,7 @@ else:
 __all__ = [
     "IF", "PP", "B", "Batch", "C", "Config", "ConstantSampler", "D", "Dataset", "DatasetIndex", "DivergenceError",
     "Expression", "F", "FileFormatError", "FilesIndex", "HistoSampler", "I", "L", "M", "NamedExpression",
-    "NumpySampler", "P", "Pipeline", "R", "Sampler", "ScipySampler", "SkipBatchException", "StopPipeline",
-    "TableError", "UntrustedFileError", "V", "W", "WorkerError", "action", "any_action_failed", "apply_parallel",
-    "eval_expr", "inbatch_parallel", "load", "make_rng", "save",
+    "NumpySampler", "P", "Pipeline", "R", "Sampler", "ScipySampler", "SkipBatchException", "SpecError",
+    "StopPipeline", "TableError", "UntrustedFileError", "V", "W", "WorkerError", "action", "any_action_failed",
+    "apply_parallel", "eval_expr", "inbatch_parallel", "load", "make_rng", "save",
 ]  # fmt: skip

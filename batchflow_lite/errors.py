@@ -34,6 +34,14 @@ class TableError(ValueError):
     """A table cannot be read, or could be read wrongly. The message says where, and which option mends it."""
 
 
+class SpecError(ValueError):
+    """A model's YAML or JSON file is wrong. The message gives the file and the line."""
+
+
+class HookError(RuntimeError):
+    """A hook that the user wrote in Python failed. Its own error is the cause."""
+
+
 class UntrustedFileError(ValueError):
     """A file holds Python code, and the user has not said that they trust it."""
 

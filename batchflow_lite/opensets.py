@@ -11,10 +11,8 @@ import numpy as np
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.images.batch import ImagesBatch
-from batchflow_lite.storage.cifar import read_cifar
+from batchflow_lite.storage.cifar import Part, join_parts, read_cifar
 from batchflow_lite.storage.idx import read_idx
-
-Part = tuple[np.ndarray, np.ndarray]
 
 
 class Openset(Dataset):
@@ -88,10 +86,7 @@ class CIFAR10(Openset):
         expected = (
             [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"] if self.num_classes == 10 else ["train", "test"]
         )
-        if missing := [name for name in expected if name not in parts]:
-            raise FileNotFoundError(f"{path} lacks the file {missing[0]}.")
-        images, labels = zip(*(parts[name] for name in expected[:-1]), strict=True)
-        return (np.concatenate(images), np.concatenate(labels)), parts[expected[-1]]
+        return join_parts(parts, expected[:-1], path), join_parts(parts, expected[-1:], path)
 
 
 class CIFAR100(CIFAR10):

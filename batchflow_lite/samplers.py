@@ -81,6 +81,8 @@ class Sampler:
         """
         if high is None and low is None and expr is None:
             raise TypeError("Give `truncate` a `high`, a `low` or an `expr`.")
+        if high is not None and low is not None and np.any(np.greater(low, high)):
+            raise ValueError(f"`low` is {low}, above the `high` of {high}. The first argument is `high`.")
         return _Truncated(self, high, low, expr, prob)
 
     def __or__(self, other: Sampler) -> Sampler:
@@ -118,7 +120,7 @@ class ConstantSampler(Sampler):
 class NumpySampler(Sampler):
     """A method of `numpy.random.Generator` with its keywords, and `dim` independent coordinates."""
 
-    def __init__(self, name: str, seed: Any = None, dim: int = 1, **parameters: Any) -> None:
+    def __init__(self, name: str, seed: Any = None, *, dim: int = 1, **parameters: Any) -> None:
         super().__init__(seed)
         self.name, self.dim, self.parameters = read_distribution(_ALIASES.get(name, name)), dim, parameters
 
@@ -132,7 +134,7 @@ class NumpySampler(Sampler):
 class ScipySampler(Sampler):
     """A distribution of `scipy.stats` with its keywords, and `dim` independent coordinates."""
 
-    def __init__(self, name: str, seed: Any = None, dim: int = 1, **parameters: Any) -> None:
+    def __init__(self, name: str, seed: Any = None, *, dim: int = 1, **parameters: Any) -> None:
         super().__init__(seed)
         stats, name = import_extra("scipy.stats", "sklearn"), _ALIASES.get(name, name)
         self.name, self.dim = _SCIPY_NAMES.get(name, name), dim

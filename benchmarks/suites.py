@@ -212,6 +212,19 @@ def fashion():
     _verdict("the accuracy over 90%", accuracy / 0.9, least=1)
 
 
+def command():
+    timings = {"ours": measure("sine.ours"), "Keras fit": measure("sine.keras_fit")}
+    warm, cold = ({title: each[part] for title, each in timings.items()} for part in (1, 0))
+    _table(
+        "Kur's tutorial",
+        {
+            "warm, ms an epoch": {title: each * 1e3 for title, each in warm.items()},
+            "cold, seconds for ten epochs": cold,
+        },
+    )
+    _verdict("a warm epoch", warm["Keras fit"] / warm["ours"], least=10)
+
+
 def imports():
     def cost(code):
         return statistics.median(seconds(subprocess.check_call, [sys.executable, "-c", code]) for _ in range(21))

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 
 import nbclient
 import nbformat
@@ -30,11 +31,13 @@ assert abs(quote / fair_rent - 1) < 0.1
     "05_a_cnn_with_augmentation": """
 assert accuracies["plain"] > 0.97 and accuracies["tilted"] > 0.93
 """,
+    "06_a_model_from_a_file": "assert len(accuracies) == 5 and min(accuracies) > 0.997",
 }
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path):
+    shutil.copytree(ROOT / "tutorials" / "sine", tmp_path / "sine")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CHECKS[path.stem]))
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)

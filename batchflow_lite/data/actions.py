@@ -43,25 +43,26 @@ def action(
 
     def mark(marked: Any) -> Any:
         if use_lock:
-            marked = _locked(marked, use_lock if isinstance(use_lock, str) else marked.__qualname__)
+            name = use_lock if isinstance(use_lock, str) else marked.__qualname__
+            marked = wrapping(marked, functools.partial(_call_locked, marked, name))
         marked.action_traits = Traits(pure, use_lock, (no_eval,) if isinstance(no_eval, str) else tuple(no_eval))
         return marked
 
     return mark if method is None else mark(method)
 
 
-def _locked(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def locked(*args: Any, **kwargs: Any) -> Any:
-        with lock_named(name):
-            return method(*args, **kwargs)
+def wrapping(method: Callable[..., Any], call: functools.partial[Any]) -> Any:
+    """A method that looks like `method`, and makes `call` in its place.
 
-    return locked
+    It names no global. Saved with a notebook's class it goes by value, and dill would take all that a global leads to.
+    """
+    return functools.wraps(method)(lambda *args, **kwargs: call(*args, **kwargs))
 
 
-def lock_named(name: str) -> threading.RLock:
+def _call_locked(method: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
     await_turn()  # first, since a later batch that held the lock while it waited would block an earlier one
-    return _locks.setdefault(name, threading.RLock())
+    with _locks.setdefault(name, threading.RLock()):
+        return method(*args, **kwargs)
 
 
 def is_action(batch_class: type, name: str) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from batchflow_lite.data.actions import action
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.rows import join_rows
+from batchflow_lite.data.rows import Named, join_rows
 from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
 from batchflow_lite.errors import check_names, unknown
@@ -124,6 +124,8 @@ class Batch:
         if column is not None:
             value = state[name] = column.take(state["_positions"])
             return value
+        if "_data" in state and name in self.components:
+            return state["_data"][name if isinstance(state["_data"], Mapping) else self.components.index(name)]
         if hasattr(type(self), name):  # a property raised AttributeError: show that, not a wrong hint
             return object.__getattribute__(self, name)
         if name in self.components:
@@ -206,8 +208,10 @@ class Batch:
 
     @_Derived
     def data(self) -> Any:
-        """The components, as a tuple."""
-        return tuple(getattr(self, name) for name in self.components)
+        """The components, as a tuple that also has them by name; or what a `load` of your own put in `_data`."""
+        if "_data" in self.__dict__:
+            return self._data
+        return Named({name: getattr(self, name) for name in self.components})
 
     @_Derived
     def items(self) -> list[Item]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchflow_lite.data.batch import Batch, declared_for, refuse_reserved
 from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.rows import Named
 from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
@@ -130,8 +131,14 @@ class Dataset(Splittable):
 
     @property
     def data(self) -> Any:
-        """The data that was preloaded."""
-        return self.preloaded
+        """The preloaded components of these items, as a tuple that also has them by name."""
+        return Named({name: column.take(self.index.positions) for name, column in self.columns.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        """A preloaded component of these items."""
+        if name in vars(self).get("columns", ()):
+            return self.columns[name].take(self.index.positions)
+        return super().__getattr__(name)
 
     @property
     def indices(self) -> np.ndarray:

@@ -15,7 +15,11 @@ import numpy as np
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.errors import check_names
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+#: HEIC cannot be read, but is listed so that such a photo is an error and not an omission.
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm",
+    ".heic", ".heif",
+)  # fmt: skip
 _PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing"), "test"),

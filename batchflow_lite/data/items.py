@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchflow_lite.data.actions import action
+from batchflow_lite.data.actions import action, wrapping
 from batchflow_lite.data.batch import AnyBatch, Batch, filled, index_of, item_random, random_of, set_component
 from batchflow_lite.data.per_item import PerItem, for_row
 from batchflow_lite.data.rows import stack_items
@@ -23,6 +23,8 @@ _TARGETS = {
     **dict.fromkeys(("processes", "mpc", "m"), "processes"),
     **dict.fromkeys(("async", "a"), "async"),
 }
+#: BatchFlow's name for the `post` that stores the results in `dst`.
+_ASSEMBLE = "_assemble"
 _APPLY_OPTIONS = {
     "src": None, "dst": None, "p": None, "target": "threads", "n_workers": None,
     "init": None, "post": None, "requires_rng": False,
@@ -52,25 +54,30 @@ def inbatch_parallel(init: Any, post: Any = None, target: str = "threads", **fix
     if callable(init) and post is None and next(iter(inspect.signature(init).parameters), None) == "self":
         raise TypeError("Give inbatch_parallel an `init`, as in @inbatch_parallel(init='indices').")
 
-    def decorate(method: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(method: Callable[..., Any]) -> Any:
         is_method = next(iter(inspect.signature(method).parameters), None) == "self"
-
-        @functools.wraps(method)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            owner, args = (args[0], args[1:]) if is_method else (None, args)
-            chosen, workers = kwargs.pop("target", target), kwargs.pop("n_workers", fixed.get("n_workers"))
-            items = _resolve(owner, init)
-            items = items(*args, **fixed | kwargs) if callable(items) else items
-            calls = [call_for(row, *_as_arguments(item), args, kwargs) for row, item in enumerate(items)]
-            function = functools.partial(method, owner) if is_method else method
-            results = _run(function, calls, owner, _seed_from(owner), chosen, workers, stops=post is None)
-            if post is None:
-                return owner if is_method else results
-            return _finish(results, lambda: _resolve(owner, post)(results, *args, **fixed | kwargs))
-
-        return run
+        return wrapping(method, functools.partial(_call_for_items, method, is_method, init, post, target, fixed))
 
     return decorate
+
+
+def _call_for_items(
+    method: Any, is_method: bool, init: Any, post: Any, target: str, fixed: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    owner: Any = args[0] if is_method else None
+    args = args[is_method:]
+    target, workers = kwargs.pop("target", target), kwargs.pop("n_workers", fixed.get("n_workers"))
+    items = _resolve(owner, init)
+    items = items(*args, **fixed | kwargs) if callable(items) else items
+    calls = [call_for(row, *_as_arguments(item), args, kwargs) for row, item in enumerate(items)]
+    function = functools.partial(method, owner) if is_method else method
+    is_default = post is None or (post == _ASSEMBLE and not hasattr(type(owner), post))
+    results = _run(function, calls, owner, _seed_from(owner), target, workers, stops=is_default)
+    if not is_default:
+        return _finish(results, lambda: _resolve(owner, post)(results, *args, **fixed | kwargs))
+    if post is not None:
+        _store(owner, (fixed | kwargs).get("dst", owner.components), results, method)
+    return owner if is_method else results
 
 
 def apply_parallel(method: Any = None, /, **defaults: Any) -> Any:
@@ -88,14 +95,15 @@ def apply_parallel(method: Any = None, /, **defaults: Any) -> Any:
     """
 
     def decorate(for_one_item: Callable[..., Any]) -> Any:
-        @functools.wraps(for_one_item)
-        def run(self: Batch, /, *args: Any, **kwargs: Any) -> Batch:
-            return apply_to_items(self, functools.partial(for_one_item, self), args, defaults | kwargs)
-
-        run.for_one_item = for_one_item  # type: ignore[attr-defined]
+        run = wrapping(for_one_item, functools.partial(_apply_method, for_one_item, defaults))
+        run.for_one_item = for_one_item
         return action(run)
 
     return decorate if method is None else decorate(method)
+
+
+def _apply_method(method: Any, defaults: dict[str, Any], batch: Batch, /, *args: Any, **kwargs: Any) -> Batch:
+    return apply_to_items(batch, functools.partial(method, batch), args, defaults | kwargs)
 
 
 def any_action_failed(results: Iterable[Any]) -> bool:
@@ -131,7 +139,7 @@ def apply_to_items(batch: AnyBatch, function: Callable[..., Any], args: Sequence
         named = kwargs | {name: value for name, value in places.items() if name in _parameters_of(function)}
         rows = range(len(items)) if chosen is None else np.flatnonzero(chosen).tolist()
         calls = [call_for(row, (items[row],), {}, args, named) for row in rows]
-        post = None if options["post"] == "_assemble" else options["post"]  # BatchFlow's name for the default
+        post = None if options["post"] == _ASSEMBLE else options["post"]
         done = _run(function, calls, batch, seed, options["target"], options["n_workers"], stops=post is None)
         results = list(items)
         for row, result in zip(rows, done, strict=True):
@@ -204,8 +212,8 @@ def _resolve(owner: Any, given: Any) -> Any:
 
 
 def _as_arguments(item: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], tuple) and isinstance(item[1], dict):
-        return item
+    if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], list | tuple) and isinstance(item[1], dict):
+        return tuple(item[0]), item[1]
     if isinstance(item, dict):
         return (), item
     return tuple(item) if isinstance(item, list | tuple) else (item,), {}

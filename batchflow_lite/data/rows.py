@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+
+
+class Named(tuple[Any, ...]):
+    """A tuple whose parts are also attributes, whatever they are called."""
+
+    def __new__(cls, parts: Any) -> Self:
+        named = super().__new__(cls, parts.values() if isinstance(parts, dict) else parts)
+        vars(named).update(parts if isinstance(parts, dict) else {})
+        return named
 
 
 def as_objects(items: Sequence[Any]) -> np.ndarray:

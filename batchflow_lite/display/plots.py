@@ -135,3 +135,16 @@ def plot_images(images: Sequence[np.ndarray], titles: Sequence[Any], masks: Sequ
                 (labels - 1) % 9, cmap="Set1", vmin=0, vmax=9, alpha=0.5, interpolation="nearest", extent=extent
             )
     return figure
+
+
+def plot_lines(lines: Mapping[str, tuple[np.ndarray, np.ndarray]], across: str, up: str) -> Any:
+    """Named lines of x and y values, on axes with these labels."""
+    figure, axes = _new_figure(7, 4)
+    for name, (x, y) in lines.items():
+        axes.plot(x, y, label=_literal(name), marker="." if len(x) <= 50 else None, linewidth=1.2)
+    values = np.concatenate([y for _, y in lines.values()])
+    is_wide = np.nanmin(values) > 0 and np.nanmax(values) > 30 * np.nanmin(values)
+    axes.set(xlabel=across, ylabel=up, yscale="log" if is_wide else "linear")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure

@@ -13,7 +13,8 @@ MERGE = "merge"
 
 
 def _append(current: Any, value: Any) -> Any:
-    return _change([] if current is None else current, "add" if isinstance(current, set) else "append", value)
+    method = "add" if isinstance(current, set) else "update" if isinstance(current, dict) else "append"
+    return _change([] if current is None else current, method, value)
 
 
 def _extend(current: Any, value: Any) -> Any:

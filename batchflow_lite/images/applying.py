@@ -74,7 +74,7 @@ def apply(
         _check_aligned(sources, arrays)
     for source, destination, images in zip(sources, destinations, arrays, strict=True):
         if len(images):
-            images = _change(images, change, chosen, is_mask(source), item_by_item)
+            images = _change(images, change, chosen, is_mask(source) or source == "labels", item_by_item)
         set_component(batch, destination, images)
     return batch
 

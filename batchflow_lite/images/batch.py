@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path, PurePath
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -14,12 +16,14 @@ from batchflow_lite.data.files import IMAGE_SUFFIXES, FilesIndex
 from batchflow_lite.data.items import map_rows
 from batchflow_lite.data.rows import as_objects, stack_items
 from batchflow_lite.display.plots import plot_images
-from batchflow_lite.errors import check_names
+from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.images.applying import images_in, is_mask, shapes
 from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
 from batchflow_lite.images.moving import Moving
 from batchflow_lite.images.painting import Painting
 from batchflow_lite.storage.files import replacing
+
+_NEARLY_EQUAL = 0.03
 
 
 class ImagesBatch(Moving, Painting):
@@ -33,6 +37,10 @@ class ImagesBatch(Moving, Painting):
     components = ("images", "labels", "masks")
     apply_defaults = {"src": "images"}  # noqa: RUF012
     _fewest_components = 1
+    #: For each component from files, their paths and the logarithms of their widths over their heights.
+    _loaded: Mapping[str, tuple[list[Any], np.ndarray]] = MappingProxyType({})
+    #: The component that was written to each folder with each extension.
+    _dumped: Mapping[tuple[Path, str], str] = MappingProxyType({})
 
     @action(pure=True)
     def load(
@@ -68,8 +76,16 @@ class ImagesBatch(Moving, Painting):
         wanted = (
             [None] * len(self) if shape is None else [tuple(each) for each in shapes(self, shape, "shape").tolist()]
         )
-        images = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name)))
-        set_component(self, name, stack_items(images))
+        read = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name)))
+        set_component(self, name, stack_items([image for image, _ in read]))
+        ratios = np.log([ratio for _, ratio in read])
+        for other, (other_paths, other_ratios) in self._loaded.items():
+            is_across = (abs(ratios) > _NEARLY_EQUAL) & (abs(ratios + other_ratios) < _NEARLY_EQUAL)
+            if is_mask(name) != is_mask(other) and len(other_ratios) == len(ratios) and is_across.any():
+                row = int(is_across.argmax())
+                problem = f"has {paths[row]} lying across {other_paths[row]}. An EXIF tag may turn only one of them."
+                raise ItemError(problem, row)
+        self._loaded = {**self._loaded, name: (paths, ratios)}
 
     def _find_files(self, src: Any, name: str) -> list[Any] | None:
         index = index_of(self)
@@ -93,13 +109,17 @@ class ImagesBatch(Moving, Painting):
         check_names("format", [fmt], ["image"])
         names, suffix, index = as_names(components), f".{ext.lstrip('.').lower()}", index_of(self)
         written: Any = self._run.read(dst, "image names", lambda: _file_stems(index.root))
+        sources = [paths for paths, _ in self._loaded.values()]
+        sources += [index.fullpaths] if isinstance(index, FilesIndex) else []
         for name in names:
             folder = Path(dst, name if len(names) > 1 else "").expanduser()
             paths = [folder / f"{written[position]}{suffix}" for position in index.positions.tolist()]
-            sources = index.fullpaths if isinstance(index, FilesIndex) else ()
-            for path, source in zip(paths, sources, strict=False):
-                if path.exists() and path.samefile(source):
+            for path, *read in zip(paths, *sources, strict=True):
+                if path.exists() and any(map(path.samefile, read)):
                     raise FileExistsError(f"dump would replace {path}, a file of the dataset. Use another folder.")
+            if (earlier := self._dumped.get((folder.resolve(), suffix), name)) != name:
+                raise FileExistsError(f"dump would replace the {earlier} in {folder} with {name}. Use another folder.")
+            self._dumped = {**self._dumped, (folder.resolve(), suffix): name}
             self._write(images_in(self, name), paths, is_mask(name))
         return self
 
@@ -163,8 +183,8 @@ def _stem(name: str) -> str:
 
 def _files_by_name(src: Any) -> Any:
     """The paths of a folder's or an index's images, by each name that an id may use, with or without extension."""
-    if isinstance(src, FilesIndex):
-        named = list(src.root.paths.items())
+    if isinstance(src, FilesIndex) or not Path(src).expanduser().is_dir():
+        named = list((src.root if isinstance(src, FilesIndex) else FilesIndex(path=src)).paths.items())
     else:
         folder = Path(src).expanduser().absolute()
         paths = [Path(each) for each in FilesIndex(path=folder / "**").fullpaths]

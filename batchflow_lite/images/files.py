@@ -15,13 +15,17 @@ from batchflow_lite.images.geometry import resize
 MODES = ("rgb", "grey", "rgba", "raw")
 MOST_PIXELS = 80_000_000
 #: Pillow knows others too, and opens some of them by running another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
 _END_OF_JPEG = b"\xff\xd9"
 
 
-def read_image(path: str | Path, mode: str, shape: tuple[int, int] | None = None, is_mask: bool = False) -> np.ndarray:
-    """The picture as a viewer shows it, perhaps resized to these rows and columns. See `ImagesBatch.load`."""
+class _NoScale(Exception):
+    pass
+
+
+def read_image(path: str | Path, mode: str, shape: tuple[int, int] | None, is_mask: bool) -> tuple[np.ndarray, float]:
+    """The picture as a viewer shows it, perhaps resized, and its own width over its height. See `ImagesBatch.load`."""
     content = Path(path).read_bytes()
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
@@ -32,14 +36,17 @@ def read_image(path: str | Path, mode: str, shape: tuple[int, int] | None = None
         pixels = _decode_jpeg(content, image, mode, shape) if is_fast else _decode(image, mode)
     except Image.DecompressionBombError:
         raise FileFormatError(f"{path} has more than {MOST_PIXELS:,} pixels, the limit for one image.") from None
+    except _NoScale:
+        raise FileFormatError(f"{path} has values on no known scale from black to white. Give mode='raw'.") from None
     except UnidentifiedImageError:
         problem = f"not an image in one of the formats {', '.join(_FORMATS)}" if content else "empty"
         raise FileFormatError(f"{path} is {problem}.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise FileFormatError(f"{path} is truncated or damaged: {error}.") from error
+    ratio = pixels.shape[1] / pixels.shape[0]
     if shape is not None and shape != pixels.shape[:2]:
         pixels = resize(np.atleast_3d(pixels)[None], shape, is_mask).reshape(*shape, *pixels.shape[2:])
-    return pixels[..., None] if mode == "grey" and pixels.ndim == 2 else pixels
+    return pixels[..., None] if mode == "grey" and pixels.ndim == 2 else pixels, ratio
 
 
 def _decode_jpeg(content: bytes, header: Image.Image, mode: str, shape: tuple[int, int] | None) -> np.ndarray:
@@ -57,14 +64,15 @@ def _decode_jpeg(content: bytes, header: Image.Image, mode: str, shape: tuple[in
 
 
 def _decode(image: Image.Image, mode: str) -> np.ndarray:
+    is_wide = image.mode == "I" and image.format == "TIFF"
     image = ImageOps.exif_transpose(image)
     if mode == "raw":
         pixels = np.array(image)
         return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="), copy=False)
     if image.mode[0] in "IF":  # Pillow would clip these at 255
         pixels, top = np.asarray(image), 1 if image.mode == "F" else 65535
-        if pixels.min() < 0 or pixels.max() > top:
-            raise ValueError(f"its values are not from 0 to {top}, so only mode='raw' can read it")
+        if pixels.min() < 0 or pixels.max() > top or is_wide:
+            raise _NoScale
         image = Image.fromarray(np.rint(pixels * (255 / top)).astype(np.uint8))
     if image.has_transparency_data and mode != "rgba":  # what lies under a clear pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -80,7 +88,7 @@ def encode_image(pixels: np.ndarray, suffix: str, is_mask: bool) -> bytes:
     """A file's content. Floats from 0 to 1 become 8 bits, and other values must fit the format as they are."""
     kinds = {suffix: kind for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
     check_names("image extension", [suffix], kinds)
-    if is_mask and kinds[suffix] in ("JPEG", "WEBP"):
+    if is_mask and kinds[suffix] in ("JPEG", "WEBP", "AVIF"):
         raise ValueError(f"{kinds[suffix]} would change a mask's labels. Use ext='png'.")
     if pixels.dtype not in (np.uint8, np.uint16):
         low, high = pixels.min(), pixels.max()

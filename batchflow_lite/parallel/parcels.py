@@ -5,18 +5,28 @@ from __future__ import annotations
 import copy
 import io
 import pickle
+import site
+import sys
+import sysconfig
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import dill
+import cloudpickle
 import numpy as np
 
 from batchflow_lite.parallel.turns import Absent, Stays
 
 _LARGE_ARRAY = 2**20
 _ABSENT = -1
+_PLAIN = (bool, int, float, str, type(None), type(Path()))
+_LIBRARIES = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    site.getusersitepackages(),
+    str(Path(__file__).parent.parent / "_")[:-1],
+)
 
 # A class from a notebook or a script travels as a copy. These two map the copy back, so that results are
 # instances of the caller's own class.
@@ -30,9 +40,11 @@ class Parcel(NamedTuple):
     arrays: Sequence[Any]
 
 
-class _Packer(dill.Pickler):  # type: ignore[misc]
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Not dill's, which swaps `sys.stdout` as it reads a function, and so cannot be used from threads."""
+
     def __init__(self, file: io.BytesIO, shares_arrays: bool, copies_state: bool) -> None:
-        super().__init__(file, recurse=True)  # only the globals that a function names, not its whole module
+        super().__init__(file)
         self.arrays: dict[int, tuple[int, np.ndarray]] = {}
         self.classes: dict[int, type] = {}
         self._shares_arrays = shares_arrays
@@ -58,7 +70,7 @@ def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False)
     packer = _Packer(file, shares_arrays, copies_state)
     try:
         packer.dump(value)
-        packer.dump(dict(packer.classes))
+        packer.dump((dict(packer.classes), _settings_of(list(packer.classes.values()))))
     except (TypeError, pickle.PicklingError, RecursionError) as error:
         raise TypeError(
             f"The work cannot be sent to another process: {error}. "
@@ -69,14 +81,29 @@ def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False)
 
 
 def unpack(parcel: Parcel) -> Any:
-    class Unpacker(dill.Unpickler):  # type: ignore[misc]
+    class Unpacker(pickle.Unpickler):
         def persistent_load(self, number: int) -> Any:
             return Absent() if number == _ABSENT else parcel.arrays[number]
 
-    unpacker = Unpacker(io.BytesIO(parcel.content), ignore=True)
+    unpacker = Unpacker(io.BytesIO(parcel.content))
     value = unpacker.load()
-    _received.update({kind: key for key, kind in unpacker.load().items()})
+    classes, settings = unpacker.load()
+    _received.update({kind: key for key, kind in classes.items()})
+    for owner, name, setting in settings:
+        setattr(owner, name, setting)
     return value
+
+
+def _settings_of(classes: list[type]) -> list[tuple[Any, str, Any]]:
+    """The plain attributes of the user's own classes and their modules, which a worker would import afresh."""
+    owners: dict[Any, None] = {}
+    for kind in (base for each in classes for base in each.__mro__):
+        module = sys.modules.get(kind.__module__)
+        file = getattr(module, "__file__", None)
+        if file and not _is_main(kind) and not file.startswith(_LIBRARIES):
+            owners |= dict.fromkeys((kind, module))
+    pairs = ((owner, *pair) for owner in owners for pair in list(vars(owner).items()))
+    return [(owner, name, each) for owner, name, each in pairs if type(each) in _PLAIN and name[0] != "_"]
 
 
 class _Replier(pickle.Pickler):

@@ -22,7 +22,7 @@ from loky.backend import get_context
 
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel.executor import Worker
-from batchflow_lite.parallel.parcels import Host, Parcel, pack, read_reply
+from batchflow_lite.parallel.parcels import Host, Parcel, pack, read_reply, reply, unpack
 
 
 class _Shipment:
@@ -76,6 +76,7 @@ class RemoteWorker(Worker):
     def call(self, prepared: _Shipment, args: tuple[Any, ...]) -> Any:
         self._start()
         if self._loaded is None or self._loaded() is not prepared:
+            self._ask("enter", pack((str(Path.cwd()), dict(os.environ), sys.path)), None)
             self._ask("load", prepared.parcel, None)
             self._loaded = weakref.ref(prepared)
         return self._ask("call", pack(args, copies_state=prepared.copies_state), self.time_limit)
@@ -121,6 +122,14 @@ class RemoteWorker(Worker):
         return int(process.exitcode or 0)
 
 
+class _ProcessHost(Host):
+    def enter(self, surroundings: Parcel) -> bytes:
+        """Take the caller's folder, environment and import path, which may have changed since we started."""
+        folder, environment, sys.path[:] = unpack(surroundings)
+        os.environ.update(environment)
+        return reply(lambda: os.chdir(folder))
+
+
 def _serve(connection: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, who then ends us
     multiprocessing.current_process().daemon = False  # so that the work may have workers of its own
@@ -134,7 +143,7 @@ def _serve(connection: Any) -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    host = Host()
+    host = _ProcessHost()
     while True:
         method, parcel = requests.get()
         content = getattr(host, method)(Parcel(parcel.content, [np.asarray(each()) for each in parcel.arrays]))

@@ -12,6 +12,7 @@ from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.expressions import Expression, V
 from batchflow_lite.expressions.tree import describe
 from batchflow_lite.models.protocol import Mode
+from batchflow_lite.pipeline.intervals import Every
 from batchflow_lite.pipeline.model_files import LoadModel, SaveModel
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel, InitModel
@@ -164,6 +165,15 @@ class Chain(ABC):
         """
         options = metric, maximize, patience, min_delta, restore_best, every, batch_size
         return self._extend(Plan(validations=(Validate(name, pipeline, save_to, *options),)))
+
+    def every(self, function: Any, /, *args: Any, batches: Any = None, seconds: Any = None) -> Self:
+        """Call a function between batches: after each epoch, or after so many `batches` or `seconds`.
+
+        Unlike `call`, it leaves the steps fused. The function may raise `StopPipeline`.
+        """
+        if not callable(function):
+            raise TypeError(f"Expected a function to call, found {describe(function)}.")
+        return self._extend(Plan(intervals=(Every(function, args, batches, seconds),)))
 
     def save_model(self, name: Any, path: Any, fmt: str | None = None) -> Self:
         """Save a model when the run ends; or at each batch, if `path` changes or the batches are handed to you.

@@ -24,7 +24,7 @@ def explain(state: State) -> Text:
     """The plan, with notes on how `run` would execute each step."""
     plan, notes, remarks = state.plan, {}, []
     try:
-        notes = _notes(_rehearse(state))
+        notes = _notes(rehearse(state))
     except (ValueError, RuntimeError) as error:
         remarks.append(f"It cannot run yet: {error}")
     lines = ["Template with no dataset" if state.dataset is None else f"Pipeline on {state.dataset!r}"]
@@ -32,12 +32,12 @@ def explain(state: State) -> Text:
     lines += [f"    before: {each!r}" for each in plan.before]
     for number, step in enumerate(plan.steps):
         lines += [f"{number + 1:>2}. {step!r}", *(f"      - {note}" for note in notes.get(number, ()))]
-    lines += [f"    between batches: {each!r}" for each in plan.validations]
+    lines += [f"    between batches: {each!r}" for each in (*plan.validations, *plan.intervals)]
     lines += [f"    after: {each!r}" for each in plan.after]
     return Text("\n".join(lines + remarks))
 
 
-def _rehearse(state: State) -> Program:
+def rehearse(state: State) -> Program:
     """Bind the steps to a stand-in for the state, so that the pipeline does not seem to have run."""
     stand_in = State(state.pipeline, state.plan, state.dataset, state.config)
     stand_in.models.held.update(state.models.held)

@@ -19,6 +19,7 @@ from batchflow_lite.errors import ItemError
 from batchflow_lite.expressions import Binder, Effects
 
 if TYPE_CHECKING:
+    from batchflow_lite.pipeline.intervals import Every
     from batchflow_lite.pipeline.state import State
     from batchflow_lite.pipeline.validation import Validate
 
@@ -151,6 +152,7 @@ class Plan:
     validations: tuple[Validate, ...] = ()
     #: The batch class that a saved pipeline was written for.
     batch_classes: tuple[type[Batch], ...] = ()
+    intervals: tuple[Every, ...] = ()
 
     def __add__(self, other: Plan) -> Plan:
         return Plan(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))

@@ -16,6 +16,7 @@ from batchflow_lite.models.protocol import FusableModel
 from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.pipeline.checkpoint import Checkpoints
 from batchflow_lite.pipeline.combining import Merge, Rebatch
+from batchflow_lite.pipeline.intervals import Interval
 from batchflow_lite.pipeline.options import read_prefetch
 from batchflow_lite.pipeline.plan import Setting, Step
 from batchflow_lite.pipeline.profile import BETWEEN, OTHER, WAITING, Profile
@@ -99,7 +100,8 @@ class Run:
             checkpoints.start(walk)
         self._checkpoints = checkpoints
         self._validators = self._make_validators(options.get("fuse", True))
-        self._visitors: list[Visitor] = [*self._validators, *filter(None, [checkpoints])]
+        intervals = [Interval(each, state, walk) for each in state.plan.intervals]
+        self._visitors: list[Visitor] = [*self._validators, *intervals, *filter(None, [checkpoints])]
         self._make = batch_maker(dataset, state.batch_class, context)
         self._prefetcher: Prefetcher | None = None
         if target is not None and self.program.ahead:

@@ -44,6 +44,8 @@ class State:
         self.progress: dict[int, Progress] = {}
         #: For each variable that validation stores in, the steps at which it did.
         self.stored_at: dict[str, list[int]] = {}
+        #: When each `every` last called its function.
+        self.called_at: dict[Any, float] = {}
         #: The keys of the config that steps store in.
         self.config_written: set[Any] = set()
         #: Steps bound for batches that are part of no run, and not in use.

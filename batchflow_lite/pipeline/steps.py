@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from batchflow_lite.data.actions import actions_of, family, is_action, traits_of
 from batchflow_lite.data.batch import Batch, attach, load_columns, random_of
 from batchflow_lite.data.making import succeed
+from batchflow_lite.data.per_item import PerItem
 from batchflow_lite.errors import SkipBatchException, StopPipeline, unknown
 from batchflow_lite.expressions import Effects, W
 from batchflow_lite.expressions.binder import has_expression
@@ -66,6 +71,8 @@ class Action(Step):
         return Bound(self, run, binder.effects)
 
     def suits_workers(self, batch_class: type[Batch]) -> bool:
+        if _has_generator(*self.args, *self.kwargs.values()):
+            return False
         if is_action(batch_class, self.name):
             return not traits_of(batch_class, self.name).use_lock
         return "save_to" in self.kwargs or is_any_action(self.name)
@@ -91,6 +98,12 @@ class Action(Step):
 
     def __repr__(self) -> str:
         return f"{self.name}({describe_arguments(self.args, self.kwargs)})"
+
+
+def _has_generator(*arguments: Any) -> bool:
+    """Whether one is a random generator or its method, whose draws depend on their order."""
+    owners = (each.__self__ if inspect.isroutine(each) and hasattr(each, "__self__") else each for each in arguments)
+    return any(isinstance(each, np.random.Generator | np.random.RandomState | random.Random) for each in owners)
 
 
 def find_function(name: str, namespaces: tuple[Any, ...]) -> Any:
@@ -133,7 +146,8 @@ class Call(Step):
         return Bound(step, run, binder.effects, can_wait=is_builtin)
 
     def suits_workers(self, batch_class: type[Batch]) -> bool:
-        return self.save_to is not None  # a call whose result is dropped is made for what else it does
+        # A call whose result is dropped is made for what else it does.
+        return self.save_to is not None and not _has_generator(self.function, *self.args, *self.kwargs.values())
 
     def __repr__(self) -> str:
         if self.function is print:
@@ -167,7 +181,8 @@ class Update(Step):
         is_literal = isinstance(self.value, list | dict | set) and not has_expression(self.value)
 
         def run(batch: Batch) -> Batch:
-            store(batch, copy.copy(self.value) if is_literal else read(batch))
+            value = copy.copy(self.value) if is_literal else read(batch)
+            store(batch, value[:] if type(value) is PerItem else value)
             return batch
 
         return Bound(self, run, binder.effects, can_wait=True)

@@ -33,6 +33,11 @@ class Synonyms:
         """The same as `set_variable`."""
         self.set_variable(name, value)
 
+    def delete_all_variables(self: Any) -> None:
+        """`delete_variable` for each."""
+        for name in self._state.variables.names:
+            self.delete_variable(name)
+
     def set_config(self: Any, config: Any, clear: bool = False) -> Pipeline:
         """Merge values into this very pipeline's config, or with `clear` replace it."""
         if clear:

@@ -32,6 +32,8 @@ class InitVariable(Declaration):
         def initial() -> Any:
             if resets and callable(value) and not has_expression(value):
                 return value()
+            if hasattr(type(value), "acquire"):  # a lock, which is there to be shared
+                return value
             return copy.deepcopy(state.evaluate(value))  # so that no pipeline changes the plan's own list
 
         state.variables.declare(state.fixed(self.name, "A variable's name"), initial, resets)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -17,8 +17,11 @@ _PART = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _PIXELS = 3 * 32 * 32
 _MOST_BYTES = 2**28
 
+#: Images and their labels.
+Part = tuple[np.ndarray, np.ndarray]
 
-def read_cifar(path: Path, classes: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+
+def read_cifar(path: Path, classes: int) -> dict[str, Part]:
     """The images and labels of each file, by its name, such as `data_batch_1`. `path` is a folder or a tar file."""
     parts = {}
     for name, content in _files(path, classes):
@@ -28,6 +31,14 @@ def read_cifar(path: Path, classes: int) -> dict[str, tuple[np.ndarray, np.ndarr
         example = "data_batch_1" if classes == 10 else "train"
         raise FileNotFoundError(f"{path} has no files of CIFAR-{classes}, such as {example}.")
     return dict(sorted(parts.items()))
+
+
+def join_parts(parts: Mapping[str, Part], names: Sequence[str], path: Path) -> Part:
+    """These of the parts that were read from `path`, end to end."""
+    if missing := [name for name in names if name not in parts]:
+        raise FileNotFoundError(f"{path} lacks the file {missing[0]}.")
+    images, labels = zip(*(parts[name] for name in names), strict=True)
+    return np.concatenate(images), np.concatenate(labels)
 
 
 def _files(path: Path, classes: int) -> Iterator[tuple[str, bytes]]:
@@ -50,7 +61,7 @@ def _files(path: Path, classes: int) -> Iterator[tuple[str, bytes]]:
         raise FileFormatError(f"{path} is not a tar file, or is truncated or damaged.") from error
 
 
-def _read_part(name: str, content: bytes, classes: int) -> tuple[np.ndarray, np.ndarray]:
+def _read_part(name: str, content: bytes, classes: int) -> Part:
     part = None if name.endswith(".bin") else read_plain_pickle(io.BytesIO(content), name)
     try:
         if part is None:

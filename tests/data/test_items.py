@@ -1,6 +1,7 @@
 import asyncio
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from batchflow_lite import (
     apply_parallel,
     inbatch_parallel,
 )
+from tests.support import run_python
 
 pytestmark = pytest.mark.timeout(120)
 TARGETS = ["for", "threads", "mpc", "async"]
@@ -185,3 +187,28 @@ def test_a_draw_for_each_item(expression, shape):
     values = np.asarray(items().init_variable("v").update(V("v"), expression).run(4).v("v"))
     assert values.shape == shape
     assert len(np.unique(values)) == values.size
+
+
+def test_a_reused_process_follows_the_working_folder(tmp_path, monkeypatch):
+    pipeline = items().each(lambda batch, ix: str(Path.cwd()), target="mpc")
+    pipeline.run(4)
+    monkeypatch.chdir(tmp_path)
+    assert set(pipeline.next_batch(4).out) == {str(tmp_path)}
+
+
+def test_a_script_class_with_parallel_actions_can_be_saved(tmp_path):
+    code = """
+from batchflow_lite import *
+class Own(Batch):
+    @apply_parallel(src="x")
+    def grow(self, value):
+        return value + 1
+    @action(use_lock=True)
+    @inbatch_parallel(init="indices", post="_assemble")
+    def number(self, ix, dst):
+        return ix
+save(Dataset(1, Own).p.grow().number(dst="n"), "p.bfl")
+batch = load("p.bfl", trust=True)(x=[5, 6])
+print(batch.x, batch.n)
+"""
+    assert run_python(code, cwd=tmp_path) == "[6 7] [0 1]\n"

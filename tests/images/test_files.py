@@ -124,3 +124,29 @@ def test_a_saved_pipeline_needs_no_trust_and_takes_paths_or_arrays(tmp_path):
     save(pipeline, tmp_path / "p.bfl")
     for images in (str(path), [path], PICTURE[None]):
         np.testing.assert_equal(load(tmp_path / "p.bfl")(images=images).images, pipeline.collect(B.images))
+
+
+def test_dump_spares_loaded_masks_and_other_components(tmp_path):
+    saved(tmp_path / "images" / "a.png", PICTURE)
+    saved(tmp_path / "masks" / "a.png", PICTURE[..., 0])
+    pipeline = files(tmp_path / "images").load(fmt="image").load(tmp_path / "masks" / "*.png", "image", "masks")
+    for mistake in (
+        pipeline.dump(tmp_path / "masks", "image"),
+        pipeline.dump(tmp_path / "out", "image").dump(tmp_path / "out", "image", "masks"),
+    ):
+        with pytest.raises(FileExistsError, match="dump would replace"):
+            mistake.run(1)
+
+
+def test_a_mask_across_its_photo_is_an_error_even_when_both_are_resized(tmp_path):
+    saved(tmp_path / "images" / "a.png", PICTURE)
+    saved(tmp_path / "masks" / "a.png", PICTURE[..., 0].T)
+    with pytest.raises(ValueError, match="EXIF"):
+        files(tmp_path / "images").load(shape=8).load(tmp_path / "masks", dst="masks", shape=8).run(1)
+
+
+def test_values_on_no_known_scale_need_the_raw_mode(tmp_path):
+    path = saved(tmp_path / "a.tif", ROWS.astype(np.int32))
+    with pytest.raises(FileFormatError, match="mode='raw'"):
+        read(path)
+    np.testing.assert_equal(read(path, mode="raw"), ROWS)

@@ -257,10 +257,11 @@ def test_a_death_is_an_error(no_pools):
 
 
 SCRIPT = """
-import os, sys, time
+import enum, os, sys, time
 from batchflow_lite import *
 
 OFFSET = 5
+Step = enum.Enum("Step", "ONE")
 
 class Slow(Batch):
     @action
@@ -269,7 +270,11 @@ class Slow(Batch):
         time.sleep(pause * (self.iteration > 1))
         return self
 
-    @action
+    @apply_parallel(src="x")
+    def grow(self, value):
+        return value + Step.ONE.value
+
+    @action(use_lock=True)
     def look(self):
         self.pipeline.v("n")
         return self
@@ -295,13 +300,14 @@ def test_the_end_of_the_caller_ends_busy_workers(target, ending):
 def test_a_script_without_a_main_guard_gets_its_own_classes_back_and_can_exit(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""{SCRIPT}
-batch = pipeline.work(0).next_batch(2, prefetch=2, target="processes")
-waiting = pipeline.look()
+batch = pipeline.work(0).grow().next_batch(2, prefetch=2, target="processes")
+assert list(pipeline.grow(target="mpc").collect(B.x, 30, prefetch=3)) == list(range(1, 100))
+waiting = pipeline.call(lambda batch: batch.look(), B(), save_to=B.same)
 waiting.next_batch(2, prefetch=2)
 print(type(batch) is Slow, batch.x, batch.pid != os.getpid())
 """)
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60, check=True)
-    assert (result.stdout, result.stderr) == ("True [5 6] True\n", "")
+    assert (result.stdout, result.stderr) == ("True [6 7] True\n", "")
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -360,6 +366,14 @@ def test_sources_are_mapped_by_processes_and_not_sent_with_batches(monkeypatch):
 def test_a_model_that_you_hold_keeps_actions_in_the_caller():
     pipeline = rows().p.describe().init_model("static", network(), "net", {"loss": "mse"}).train_model("net", B.x, B.y)
     assert pipeline.next_batch(22, prefetch=2).worker[0][1] == threading.get_ident()
+
+
+def test_a_process_sees_changed_settings_and_a_generator_stays_in_the_caller(monkeypatch):
+    monkeypatch.setattr(Rows, "factor", 10, raising=False)
+    pipeline = rows(4).p.update(B.k, B.factor).call(np.random.default_rng(0).random, 2, save_to=B.draws)
+    batches = list(pipeline.gen_batch(2, prefetch=2, target="processes"))
+    assert batches[0].k == 10
+    np.testing.assert_equal([each.draws for each in batches], np.random.default_rng(0).random((2, 2)))
 
 
 def test_bad_options():

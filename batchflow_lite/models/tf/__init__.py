@@ -1,7 +1,14 @@
-"""Keras 3 models on TensorFlow. No other package imports either."""
+"""Keras 3 models on TensorFlow. No package below this one imports either."""
 
-from batchflow_lite.models.tf.architectures import VGG, ResNet, UNet
-from batchflow_lite.models.tf.layouts import conv_block
-from batchflow_lite.models.tf.model import TFModel
+from batchflow_lite.models.tf.quiet import quietly
+
+with quietly():
+    import tensorflow as tf
+
+    from batchflow_lite.models.tf.architectures import VGG, ResNet, UNet
+    from batchflow_lite.models.tf.layouts import conv_block
+    from batchflow_lite.models.tf.model import TFModel
+
+    tf.config.list_physical_devices()  # it reports on them the first time
 
 __all__ = ["VGG", "ResNet", "TFModel", "UNet", "conv_block"]

@@ -25,6 +25,8 @@ class _Classifier(TFModel):
             if len(classes) != 1:
                 raise ValueError(f"Give the number of classes, as in config={{{self._size_key!r}: 10}}.")
             config[self._size_key] = classes[0]
+        if isinstance(config.get("body/filters"), int):
+            config["body/filters"] = [config["body/filters"]]
         super().__init__(config)
 
     @classmethod

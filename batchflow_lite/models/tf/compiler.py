@@ -17,6 +17,7 @@ from batchflow_lite.models.tf.graphs import xla_obstacle
 from batchflow_lite.models.tf.loops import Loop, Program, can_loop
 from batchflow_lite.models.tf.lowering import lowered
 from batchflow_lite.models.tf.parts import Parts, layers_in
+from batchflow_lite.models.tf.quiet import quietly
 from batchflow_lite.models.tf.step import Step
 
 #: Each loop takes about half a second to compile. After this many shapes, one graph serves all the others.
@@ -47,7 +48,8 @@ class Compiler:
             known = self._programs.setdefault((mode, fetches, self.parts.revision()), {})
             key = (tuple(slots), sizes)
             if key not in known and len(known) < _MOST_LOOPS:
-                known[key] = self._compile_loop(mode, fetches, slots, sizes)
+                with quietly():
+                    known[key] = self._compile_loop(mode, fetches, slots, sizes)
             program = known.get(key) or self._for_any_shape(known, mode, fetches, slots, sizes)
             self.latest[mode] = program
             return program, slots

@@ -17,6 +17,8 @@ _DEFAULTS = {
     "pool_size": 2, "pool_strides": None, "momentum": 0.9, "factor": 2,
 }  # fmt: skip
 _OPTIONS = (*_DEFAULTS, "filters", "units", "dropout_rate")
+#: One value of these is never a tuple.
+_SINGLE = ("filters", "units", "dropout_rate", "activation")
 #: BatchFlow 0.10's names.
 _SYNONYMS = {"channels": "filters", "features": "units", "stride": "strides", "pool_stride": "pool_strides"}
 _JOINS = {"+": layers.Add, "*": layers.Multiply, ".": layers.Concatenate, "|": layers.Concatenate}
@@ -74,6 +76,7 @@ def conv_block(inputs: Any, layout: str = "", **options: Any) -> Any:
     """
     letters = layout.replace(" ", "")
     options = {_SYNONYMS.get(name, name): value for name, value in options.items()}
+    options |= {name: list(each) for name, each in options.items() if name in _SINGLE and isinstance(each, tuple)}
     check_names("letter of the layout", letters, [*_LETTERS, "R", *_JOINS])
     check_names("option of conv_block", options, _OPTIONS)
     uses = Counter(name for letter in letters for name in _options_of(letter))

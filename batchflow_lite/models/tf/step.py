@@ -121,7 +121,18 @@ class Step:
         return keras.tree.map_structure(_widen, output)
 
     def _loss(self, tensors: Sequence[tf.Tensor], output: Any) -> tf.Tensor:
-        outputs, config, terms = self._by_name(output), self._parts.loss, []
+        factors = _spread(self._parts.loss_weights, self._by_name(output), "loss weights", shared=True)
+        terms = [
+            each * factors[name] if name in factors else each for name, each in self._losses(tensors, output).items()
+        ]
+        terms += [tf.reduce_sum(each) for each in self._network.losses]
+        if not terms:
+            raise ValueError("The model has no loss. Give one in its config, as in config={'loss': 'mse'}.")
+        return tf.add_n([tf.cast(term, self._parts.float_dtype) for term in terms])
+
+    def _losses(self, tensors: Sequence[tf.Tensor], output: Any) -> dict[Any, tf.Tensor]:
+        """The loss of each output that has one, before its weight."""
+        outputs, config, terms = self._by_name(output), self._parts.loss, {}
         if config is not None and self._wiring.targets is None:
             fed = ", ".join(map(str, self._wiring.slots))
             raise ValueError(f"A loss needs targets: a feed called 'targets' or 'labels'. Found only {fed}.")
@@ -129,20 +140,15 @@ class Step:
             losses = dict.fromkeys(outputs, config) if names_one_loss(config) else _spread(config, outputs, "losses")
             targets = _spread(self._wiring.targets, outputs if len(losses) > 1 else losses, "targets")
             weights = _spread(self._wiring.weights, outputs, "sample weights", shared=True)
-            factors = _spread(self._parts.loss_weights, outputs, "loss weights", shared=True)
             for name in (name for name, each in losses.items() if each is not None):
                 if name not in targets:
                     raise ValueError(f"The output {name!r} has a loss, but no targets were fed for it.")
                 slot, weight = targets[name], tensors[weights[name]] if name in weights else None
                 spec = self._wiring.specs[slot]
-                term, limit = compute_loss(losses[name], tensors[slot], outputs[name], weight, spec)
-                terms.append(term * factors[name] if name in factors else term)
+                terms[name], limit = compute_loss(losses[name], tensors[slot], outputs[name], weight, spec)
                 if limit is not None and spec.transform is None:
                     self.checks = {each for each in self.checks if each.slot != slot} | {RangeCheck(slot, *limit)}
-        terms += [tf.reduce_sum(each) for each in self._network.losses]
-        if not terms:
-            raise ValueError("The model has no loss. Give one in its config, as in config={'loss': 'mse'}.")
-        return tf.add_n([tf.cast(term, self._parts.float_dtype) for term in terms])
+        return terms
 
     def _fetch(self, name: str, tensors: Sequence[tf.Tensor], output: Any) -> Any:
         operations, outputs = self._parts.operations, self._by_name(output)
@@ -150,6 +156,10 @@ class Step:
             each.is_binary = is_binary_loss(self._parts.loss)
         if name == "weights":
             return [tf.identity(weight.value) for weight in self._network.weights]
+        if name.startswith("loss/"):
+            losses = {f"loss/{key}": each for key, each in self._losses(tensors, output).items()}
+            check_names("fetch", [name], losses)
+            return losses[name]
         if name == "learning_rate":
             return tf.identity(self._parts.optimizer.learning_rate)
         if callable(operation := operations.get(name)):

@@ -1,0 +1,292 @@
+"""`Job`: a Kur file, checked, and its sections as pipelines."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ruamel.yaml import YAML
+
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.errors import check_names
+from batchflow_lite.expressions import B, V
+from batchflow_lite.pipeline import Pipeline
+from batchflow_lite.rng import stream
+from batchflow_lite.spec import sections
+from batchflow_lite.spec.expressions import Resolver
+from batchflow_lite.spec.graph import Graph
+from batchflow_lite.spec.hooks import Results
+from batchflow_lite.spec.nodes import REFUSED, Node
+from batchflow_lite.spec.outputs import Outputs
+from batchflow_lite.spec.reading import Reader
+from batchflow_lite.spec.reports import Report
+from batchflow_lite.spec.sections import Section
+from batchflow_lite.spec.suppliers import load_sources
+from batchflow_lite.spec.weights import Weights
+
+_SECTIONS = ("train", "validate", "test", "evaluate")
+
+
+class Job:
+    """A model and its training, from a YAML or JSON file in Kur's format. Making one checks the whole file.
+
+    Args:
+        path: The file.
+        trust: Let it run hooks written in Python, and write outside the working folder and its own.
+        seed: Fixes the initial weights, the order and dropout. It takes the place of the file's `seed` setting.
+        quiet: Show no bars or messages.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, trust: bool = False, seed: int | None = None, quiet: bool = False
+    ) -> None:
+        reader, file = Reader(), Path(path).expanduser()
+        document = reader.read(file).with_keys("include", "settings", "templates", "model", "loss", *_SECTIONS)
+        resolver = Resolver(document, reader)
+        self.graph = Graph(document.get("model"), document.get("templates"), resolver)
+        plain = {key: each for key, each in document.entries().items() if key not in ("model", "templates")}
+        self.document = document = resolver.resolve(document._replace(value=plain), {})
+        for key in ("plugin", "plugins"):
+            if document.get("settings").get(key).value:
+                raise document.get("settings").get(key).error(f"{REFUSED[key]} ({key}) is not supported.")
+        self.seed = document.get("settings").get("seed").integer(None, least=-(2**63)) if seed is None else seed
+        self.config = sections.read_losses(document.get("loss"), self.graph.outputs)
+        self.sections = {name: Section.of(name, document.get(name)) for name in _SECTIONS if document.get(name).value}
+        train = document.get("train")
+        self.optimizer = sections.read_optimizer(train.get("optimizer"))
+        self.limits, self.log_path = sections.Limits.of(train), sections.read_log_path(train.get("log"))
+        batch_size = sections.Provider.of(train.get("provider")).batch_size
+        self.checkpoint = sections.Checkpoint.of(train.get("checkpoint"), batch_size)
+
+        suppliers = [each for section in self.sections.values() for named in section.sets.values() for each in named]
+        self.outputs = Outputs(file, [package.path for each in suppliers for package in each.files], trust)
+        self.report = Report(quiet)
+        self._trust = trust
+        self._datasets: dict[tuple[str, str], Dataset] = {}
+
+    # The commands
+
+    def train(self) -> dict[str, np.ndarray]:
+        """Train as the file says, going on from its weights and log. Return the losses of all epochs so far."""
+        from batchflow_lite.spec.training import Training
+
+        return Training(self).run()
+
+    def test(self) -> dict[str, float]:
+        """The loss on the `test` data: its `'total'`, and that of each output."""
+        hooks, pipelines = self.hooks("test"), self.pipelines("test")
+        scores: dict[str, float] = {}
+        for name, pipeline in pipelines.items():
+            losses = self.score(pipeline, "Testing" if len(pipelines) == 1 else f"Testing {name}")
+            scores |= {key if len(pipelines) == 1 else f"{name}/{key}": each for key, each in losses.items()}
+            self.show_batch("test", pipeline, hooks)
+        return scores
+
+    def evaluate(self) -> dict[str, Any]:
+        """The `'result'` for the `evaluate` data, in its order, and any `'truth'`, after the hooks."""
+        hooks, pipeline = self.hooks("evaluate"), self.pipeline("evaluate")
+        results = self._results(pipeline, "Evaluating")
+        for hook in hooks:
+            results = hook(results)
+        for each in self.sections["evaluate"].hooks:
+            for path in each.writes:
+                self.report.say(f"Wrote {path}.")
+        return {"result": results[0]} if results[1] is None else {"truth": results[1], "result": results[0]}
+
+    def summary(self) -> str:
+        """The model's layers, with their shapes and numbers of weights."""
+        if not all(each.options["shape"] for each in self.graph.layers if each.kind == "input") and self.sections:
+            self.datasets(next(iter(self.sections)))
+        lines: list[str] = []
+        self.model.model.summary(print_fn=lambda text, **_: lines.append(text))
+        return "\n".join(lines)
+
+    def dump(self) -> str:
+        """The file as YAML, with its includes, expressions, templates and loops written out."""
+        yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+        yaml.representer.sort_base_mapping_type_on_output = False
+        yaml.dump({"model": [each.written() for each in self.graph.layers], **self.document.plain()}, text)
+        return text.getvalue()
+
+    # The pipelines
+
+    def pipeline(self, section: str) -> Pipeline:
+        """A section as an ordinary pipeline, with its data, its options, and the weights that it names.
+
+        Its model is called `'model'`. That of `'evaluate'` stores a dict of outputs in the component `result`.
+        The others append each batch's losses to the variable `losses`: the total, and then each output's.
+        """
+        return next(iter(self.pipelines(section).values()))
+
+    def pipelines(self, section: str) -> dict[str, Pipeline]:
+        """`pipeline` for each of a section's sets of data."""
+        own = self.section(section)
+        node = own.weights.get("initial")
+        if node is None and section in ("test", "evaluate"):
+            node = self._default_weights(own)
+        if node is not None and own.needs_weights and not node.path().exists():
+            raise node.error(f"There are no weights at {node.path()}.{' Train first.' * (section != 'train')}")
+        saved = None
+        if node is not None and node.path().exists():
+            with node.blamed(OSError, ValueError):
+                saved = Weights.read(node.path())
+        datasets = self.datasets(section)
+        if node is not None:
+            self._load(node, saved, must_fit=section != "train")
+        return {name: self._bind(section, dataset) for name, dataset in datasets.items()}
+
+    @cached_property
+    def model(self) -> Any:
+        """The `TFModel`, which all the sections share."""
+        shapes = {each.name: self._shape_of(each) for each in self.graph.layers if each.kind == "input"}
+        from batchflow_lite.spec.network import make_model
+
+        return make_model(self.graph, shapes, self.config | self.optimizer, self.seed)
+
+    def section(self, name: str) -> Section:
+        check_names("section", [name], _SECTIONS)
+        if name not in self.sections:
+            raise self.document.error(f"The file has no {name!r} section.")
+        if name != "evaluate" and not self.config:
+            raise self.sections[name].node.error(f"To {name}, the file needs a 'loss' section.")
+        return self.sections[name]
+
+    def datasets(self, section: str) -> dict[str, Dataset]:
+        """A section's sets of data, each read once."""
+        own, graph = self.sections[section], self.graph
+        for name, suppliers in own.sets.items():
+            if (section, name) not in self._datasets:
+                needed = [*graph.inputs, *([] if section == "evaluate" else graph.outputs)]
+                order = [own.provider.sort_by] if section == "train" and own.provider.sort_by else []
+                arrays = load_sources(suppliers, dict.fromkeys(needed + order), graph.outputs * (section == "evaluate"))
+                self._datasets[section, name] = _arrange(arrays, own, section)
+        return {name: self._datasets[section, name] for name in own.sets}
+
+    def hooks(self, section: str) -> list[Callable[[Any], Any]]:
+        """A section's hooks, ready to call."""
+        hooks = [each for each in self.section(section).hooks if each.kind != "destination" or section == "evaluate"]
+        for hook in hooks:
+            if hook.kind == "python" and not self._trust:
+                raise hook.node.error("This hook runs Python code. If you trust the file, give --trust.")
+            for path, is_ours in hook.writes.items():
+                self.outputs.check(hook.node, path, is_ours)
+        return [hook.prepare() for hook in hooks]
+
+    def score(self, pipeline: Pipeline, title: str | None, **options: Any) -> dict[str, float]:
+        """Run a pipeline that stores `losses` for one epoch, and give their means over its items."""
+        names = ["total", *self.graph.outputs]
+        with self.report.following(pipeline, title, options.get("n_iters")) as mean:
+            pipeline.run(**options)
+        return dict(zip(names, mean().tolist(), strict=True))
+
+    def show_batch(self, section: str, pipeline: Pipeline, hooks: list[Callable[[Any], Any]]) -> None:
+        """Pass the hooks the results for one batch of a pipeline's data."""
+        if hooks:
+            assert pipeline.dataset is not None
+            size = self.sections[section].provider.batch_size
+            results = self._results(
+                self._bind("evaluate", pipeline.dataset.create_subset(pipeline.indices[:size]), size), None
+            )
+            for hook in hooks:
+                results = hook(results)
+
+    @property
+    def settings(self) -> str:
+        """What an optimizer's state belongs to."""
+        return repr((self.optimizer, [(each.name, each.kind, each.is_frozen) for each in self.graph.layers]))
+
+    def _bind(self, section: str, dataset: Dataset, batch_size: int | None = None) -> Pipeline:
+        if batch_size is None:
+            self._check_shapes(dataset, self.sections[section].node, has_targets=section != "evaluate")
+        inputs, targets = ({name: B(name) for name in names} for names in (self.graph.inputs, self.graph.outputs))
+        pipeline = dataset.p.import_model("model", self.model)
+        batch_size = batch_size or self.sections[section].provider.batch_size
+        if section == "evaluate":
+            return pipeline.predict_model("model", inputs, save_to=B.result).run(batch_size, lazy=True)
+        pipeline = pipeline.init_variable("losses", init_on_each_run=list)
+        step = pipeline.train_model if section == "train" else pipeline.predict_model
+        fetches = ["loss", *(f"loss/{name}" for name in self.graph.outputs)]
+        pipeline = step("model", inputs, targets, fetches=fetches, save_to=V("losses", mode="a"))
+        provider = self.sections[section].provider
+        if section != "train":
+            return self.report.attach(pipeline).run(batch_size, lazy=True)
+        if provider.drop_last and batch_size > len(dataset):
+            raise self.sections[section].node.error(f"With force_batch_size, {len(dataset)} items make no batch.")
+        options: Any = {"shuffle": provider.shuffle_after == 0, "drop_last": provider.drop_last, "seed": self.seed}
+        return self.report.attach(pipeline).run(batch_size, lazy=True, **options)
+
+    def _results(self, pipeline: Pipeline, title: str | None) -> Results:
+        assert pipeline.dataset is not None
+        dataset = pipeline.dataset
+        with self.report.following(pipeline, title, None):
+            result = pipeline.collect({name: B.result[name] for name in self.graph.outputs})
+        truth = {
+            name: dataset.columns[name].take(dataset.index.positions) for name in result if name in dataset.columns
+        }
+        return result, truth or None
+
+    def _shape_of(self, layer: Any) -> tuple[int | None, ...]:
+        stated = layer.options["shape"]
+        found = next((each.columns[layer.name].values.shape[1:] for each in self._datasets.values()), None)
+        if stated is None and found is None:
+            raise layer.node.error(f"The input {layer.name!r} needs a `shape`, or a section with data to take it from.")
+        if found is None or stated is None:
+            return tuple(found or stated)
+        if len(stated) != len(found) or any(
+            size not in (None, other) for size, other in zip(stated, found, strict=True)
+        ):
+            raise layer.node.error(f"The input {layer.name!r} has the shape {stated}, but its data has {list(found)}.")
+        return found
+
+    def _check_shapes(self, dataset: Dataset, node: Node, has_targets: bool) -> None:
+        for name, tensor in self.model.model.output.items() if has_targets else ():
+            made, found = tensor.shape[1:], dataset.columns[name].values.shape[1:]
+            is_classifier = self.config["loss"][sorted(self.graph.outputs).index(name)] == "ce"
+            forms = made, made[:-1] if is_classifier else made  # one-hot rows, or labels
+            if None not in made and math.prod(found) not in map(math.prod, forms):
+                raise node.error(f"The output {name!r} has the shape {made}, but its data has {found}.")
+        for name, tensor in self.model.model.input.items():
+            found = dataset.columns[name].values.shape[1:]
+            if len(found) != len(tensor.shape) - 1 or any(
+                size not in (None, other) for size, other in zip(tensor.shape[1:], found, strict=True)
+            ):
+                raise node.error(f"The model takes {name!r} of shape {tensor.shape[1:]}, but this data has {found}.")
+
+    def _default_weights(self, section: Section) -> Node:
+        """Without weights a model's results mean nothing, so a section that names none gets the best that are saved."""
+        for name, key in (("validate", "best"), ("train", "best"), ("train", "last"), ("train", "initial")):
+            if name in self.sections and key in self.sections[name].weights:
+                return self.sections[name].weights[key]
+        raise section.node.error("This section needs `weights`: the model would be untrained.")
+
+    def _load(self, node: Node, saved: Weights | None, must_fit: bool) -> None:
+        if saved is None:
+            self.report.say(f"There are no weights at {node.path()} yet, so training starts from new ones.")
+            return
+        misfits = saved.misfits(self.model)
+        listed = ", ".join(misfits)
+        if misfits and (must_fit or set(misfits) >= set(saved.layers)):
+            raise node.error(f"The weights at {node.path()} are of another model. These layers differ: {listed}.")
+        saved.restore(self.model, self.settings)
+        but = f", but for these layers, which differ: {listed}" if misfits else ""
+        self.report.say(f"Loaded the weights at {node.path()}, from epoch {saved.epoch}{but}.")
+
+
+def _arrange(arrays: Mapping[str, np.ndarray], section: Section, name: str) -> Dataset:
+    """Sorted for training. Elsewhere cut to `num_batches`, and to the same items each time, so that scores compare."""
+    provider, count = section.provider, len(next(iter(arrays.values())))
+    dataset = Dataset(count).with_columns(arrays)
+    if name == "train":
+        keys = arrays[provider.sort_by].reshape(count, -1)[:, 0] if provider.sort_by else None
+        return dataset if keys is None else dataset.create_subset(np.argsort(keys, kind="stable"))
+    if provider.num_batches is None:
+        return dataset
+    is_sampled = name == "validate" and provider.shuffle_after == 0
+    order = stream(0, "validate").permutation(count) if is_sampled else np.arange(count)
+    return dataset.create_subset(order[: provider.num_batches * provider.batch_size])

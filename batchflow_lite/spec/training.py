@@ -1,0 +1,174 @@
+"""What happens between the epochs of a job: validation, the log, hooks and saved weights."""
+
+from __future__ import annotations
+
+import math
+from contextlib import nullcontext
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from batchflow_lite.errors import DivergenceError, StopPipeline
+from batchflow_lite.pipeline.interrupts import deferring_interrupts
+from batchflow_lite.rng import derive_seed
+from batchflow_lite.spec.log import Log
+from batchflow_lite.spec.nodes import Node
+from batchflow_lite.spec.weights import Weights
+from batchflow_lite.storage.files import owning
+
+if TYPE_CHECKING:
+    from batchflow_lite.spec.job import Job
+
+_CLOCK_SECONDS = 0.2
+
+
+class Training:
+    """One `train` command. Each epoch is one `run` of the job's training pipeline."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._section = job, job.section("train")
+        self._validates = "validate" in job.sections
+        self._hooks = job.hooks("train")
+        self._validation_hooks = job.hooks("validate") if self._validates else []
+        self._keeps_clock = any(each.kind == "plot" for each in self._section.hooks)
+
+        named = self._section.weights
+        nodes = {"last": named.get("last"), "training": named.get("best")}
+        nodes["validation"] = job.sections["validate"].weights.get("best") if self._validates else None
+        if nodes["validation"] is None and not isinstance(self._section.node.get("weights").value, dict):
+            nodes["training"] = named.get("initial")
+        nodes["checkpoint"] = job.checkpoint.path if job.checkpoint and job.checkpoint.path.value else None
+        self._nodes: dict[str, Node] = {role: node for role, node in nodes.items() if node is not None}
+        self._paths = {role: job.outputs.check(node, node.path(), _holds_weights) for role, node in self._nodes.items()}
+        for role in self._paths.keys() & {"training", "validation"}:
+            if any(
+                other != role and path.resolve() == self._paths[role].resolve() for other, path in self._paths.items()
+            ):
+                raise self._nodes[role].error(
+                    f"The best weights at {self._paths[role]} would be replaced by others. Give each kind its own path."
+                )
+        self._folder = job.log_path.path(None) and job.outputs.check(job.log_path, job.log_path.path(), Path.is_dir)
+        self._best = {"training": math.inf, "validation": math.inf}
+
+    def run(self) -> dict[str, np.ndarray]:
+        job = self._job
+        with owning(self._folder) if self._folder else nullcontext():
+            self._log = log = Log(self._folder)
+            last = job.limits.epochs + (0 if job.limits.is_total else log.epochs)
+            if log.epochs >= last:
+                job.report.say(f"There is nothing to do: {log.epochs} epochs are done.")
+                return {"training_loss_total": log.column("training_loss_total")}
+            self._prepare()
+            try:
+                while log.epochs < last and perf_counter() < self._deadline:
+                    self._train_epoch(f"Epoch {log.epochs + 1}" + f"/{last}" * (last < math.inf))
+            except (KeyboardInterrupt, DivergenceError):
+                with deferring_interrupts():
+                    self._save(None, "last", "checkpoint")
+                kept = ", ".join(dict.fromkeys(str(path) for path in self._paths.values() if path.exists()))
+                job.report.say(
+                    f"Stopped after {log.epochs} epochs. "
+                    + (f"Weights are in {kept}." if kept else "No weights were saved.")
+                )
+                raise
+        return {name: log.column(name) for name in log.latest()}
+
+    def _prepare(self) -> None:
+        job = self._job
+        job.datasets("train")
+        self._validations = job.pipelines("validate") if self._validates else {}
+        for role in self._best.keys() & self._paths.keys():
+            if self._paths[role].exists():
+                self._best[role] = self._score_saved(role)
+        pipeline = job.pipeline("train")
+        if not job.model.model.trainable_weights:
+            raise self._section.node.error("The model has no weights to train. Are all its layers frozen?")
+        if self._log.epochs and "initial" not in self._section.weights:
+            job.report.say("The file names no initial weights, so training starts from new ones.")
+        if not self._paths:
+            job.report.say("The file names no weights to save, so the trained model will not be kept.")
+        if job.checkpoint is not None and (job.checkpoint.batches or job.checkpoint.seconds):
+            pipeline = pipeline.every(
+                self._save_checkpoint, batches=job.checkpoint.batches, seconds=job.checkpoint.seconds
+            )
+        if job.limits.seconds < math.inf:
+            pipeline = pipeline.every(self._check_clock, seconds=_CLOCK_SECONDS)
+        self._pipeline, self._first_epoch = pipeline, self._log.epochs
+        self._started = perf_counter()
+        self._deadline = self._started + job.limits.seconds
+
+    def _score_saved(self, role: str) -> float:
+        """What new weights must beat. Validation is run again, since its data or the loss may have changed."""
+        job, saved = self._job, Weights.read(self._paths[role])
+        if misfits := saved.misfits(job.model):
+            raise self._nodes[role].error(
+                f"The best weights at {self._paths[role]} are of another model, and would be lost. "
+                f"Name another path, or delete them. These layers differ: {', '.join(misfits)}."
+            )
+        if role == "training":
+            return math.inf if saved.loss is None else saved.loss
+        fresh = job.model.get_weights()
+        saved.restore(job.model)
+        score = job.score(next(iter(self._validations.values())), None)["total"]
+        job.model.set_weights(fresh)
+        return score
+
+    def _train_epoch(self, title: str) -> None:
+        job, log, provider = self._job, self._log, self._section.provider
+        # A later command goes on to new orders, also with the same seed.
+        seed = None if job.seed is None else derive_seed(job.seed, "epochs from", self._first_epoch)
+        start, options = perf_counter(), {"n_epochs": 1, "n_iters": provider.num_batches, "seed": seed}
+        losses = job.score(self._pipeline, title, shuffle=log.epochs >= provider.shuffle_after, **options)
+        row = {f"training_loss_{name}": each for name, each in losses.items()}
+        if self._keeps_clock:
+            spent = {
+                "training_loss_batch": len(self._pipeline.v("losses")),
+                "training_loss_time": perf_counter() - start,
+            }
+            row |= {name: np.nanmax(log.column(name), initial=0) + each for name, each in spent.items()}
+        validation = self._validate()
+        with deferring_interrupts():
+            is_due = (
+                job.checkpoint is not None and job.checkpoint.epochs and (log.epochs + 1) % job.checkpoint.epochs == 0
+            )
+            best = self._improved(training=losses["total"], validation=next(iter(validation.values()), math.inf))
+            self._save(losses["total"], "last", *best, *["checkpoint"] * bool(is_due))
+            log.add_epoch(row | validation)
+        for hook in self._hooks:
+            hook(log)
+
+    def _validate(self) -> dict[str, float]:
+        """The log's columns. The first is the total on the first set of data, which decides what is best."""
+        row: dict[str, float] = {}
+        for number, (name, pipeline) in enumerate(self._validations.items()):
+            losses = self._job.score(pipeline, "Validating" + f" {name}" * (len(self._validations) > 1))
+            prefix = f"validation_{Path(name).name}" if number else "validation"
+            row |= {f"{prefix}_loss_{key}": each for key, each in losses.items()}
+            self._job.show_batch("validate", pipeline, self._validation_hooks)
+        return row
+
+    def _improved(self, **scores: float) -> list[str]:
+        better = {role: score for role, score in scores.items() if score < self._best[role]}
+        self._best |= better
+        return list(better)
+
+    def _save(self, loss: float | None, *roles: str) -> None:
+        if paths := {self._paths[role] for role in roles if role in self._paths}:
+            weights = Weights.of(self._job.model, self._job.settings, loss, self._log.epochs + 1)
+            for path in paths:
+                weights.write(path)
+
+    def _save_checkpoint(self) -> None:
+        assert self._job.checkpoint is not None
+        validation = self._validate() if self._job.checkpoint.validates else {}
+        self._save(None, "checkpoint", *self._improved(validation=next(iter(validation.values()), math.inf)))
+
+    def _check_clock(self) -> None:
+        if perf_counter() > self._deadline:
+            raise StopPipeline
+
+
+def _holds_weights(path: Path) -> bool:
+    return bool(Weights.read(path).layers)
