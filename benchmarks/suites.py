@@ -250,6 +250,7 @@ SUITES = {
         images,
         processes,
         fashion,
+        command,
         imports,
     )
 }

@@ -122,7 +122,7 @@ class Node(NamedTuple):
     def choice(self, known: Collection[str], default: Any = _REQUIRED) -> Any:
         if self.value is None and default is not _REQUIRED:
             return default
-        name = self.text().lower()
+        name = self.text().strip().lower()
         self.check_name(f"value of {self.key}:", name, known)
         return name
 

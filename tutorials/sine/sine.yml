@@ -25,9 +25,9 @@ train:
     batch_size: 64
   optimizer:
     name: adam
-    learning_rate: 1e-2
-    decay: 1e-3
-  epochs: 100
+    learning_rate: 3e-2
+    decay: 2e-3
+  epochs: 300
   weights: best.w
   log: log
 
