@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from batchflow_lite.errors import DivergenceError, HookError
+from batchflow_lite.errors import DivergenceError, HookError, TableError
 
 _COMMANDS = {
     "train": "train the model, going on from its saved weights and log",
@@ -31,10 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _predict(arguments) if arguments.command == "predict" else _run_job(arguments)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except (ValueError, TypeError, OSError, RuntimeError, ImportError, DivergenceError) as error:
+    except Exception as error:
         if arguments.verbose or isinstance(error, HookError):
             raise
         message = str(error).replace("pass trust=True", "give --trust")
+        if isinstance(error, TableError):
+            message += " (Here such an option is written as --read name=value.)"
         print(f"error: {message}", file=sys.stderr)
         return _FAILED if isinstance(error, DivergenceError) else _BAD_INPUT
     return 0

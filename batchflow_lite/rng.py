@@ -48,6 +48,16 @@ def derive_seed(seed: int, *key: int | str) -> int:
     return int(_Key((seed, *key)).generate_state(1)[0]) >> 1
 
 
+def digest(*parts: str | np.ndarray) -> str:
+    """A short name for some texts and arrays of numbers, which is the same in every process."""
+    total = hashlib.sha256()
+    for each in parts:
+        total.update(
+            each.encode() if isinstance(each, str) else np.ascontiguousarray(each).reshape(-1).view(np.uint8).data
+        )
+    return total.hexdigest()[:24]
+
+
 def fresh_seed() -> int:
     """A seed from the operating system."""
     return int.from_bytes(os.urandom(8)) >> 1

@@ -35,7 +35,9 @@ def predict_table(saved: str, table: str, output: str, options: Mapping[str, Any
     columns = {name: column.take(rows) for name, column in dataset.columns.items()}
     for name, value in results.items():
         for key, each in (value if isinstance(value, dict) else _numbered(name, value)).items():
-            columns[f"predicted_{key}" if key in columns else key] = each
+            while key in columns:
+                key = f"predicted_{key}"
+            columns[key] = each
     with import_extra("batchflow_lite.tables.writing", "tables").writing(output, fmt) as write:
         write(columns)
 

@@ -225,6 +225,26 @@ def command():
     _verdict("a warm epoch", warm["Keras fit"] / warm["ours"], least=10)
 
 
+def sweep():
+    row = {
+        title: _printed(f"sweeps.timed({side!r})")[0] for title, side in {"ours": "ours", "Keras fit": "keras"}.items()
+    }
+    _table("seconds, start-up included", {"24 trials in two processes": row})
+    _verdict("the sweep", row["Keras fit"] / row["ours"], least=10)
+
+
+def ray():
+    start, each_batch, here, there = _printed("workers.ray_costs()")
+    figures = {
+        "starting a local Ray and two actors, s": start,
+        "a small batch's round trip, ms": each_batch * 1e3,
+        "a pure-Python job here, s": here,
+        "the same on two running actors, s": there,
+    }
+    _table("Ray", {title: {"measured": each} for title, each in figures.items()})
+    print(f"- with its start, Ray pays from a job of about {start / (1 - there / here):.0f} s")
+
+
 def imports():
     def cost(code):
         return statistics.median(seconds(subprocess.check_call, [sys.executable, "-c", code]) for _ in range(21))
@@ -251,6 +271,8 @@ SUITES = {
         processes,
         fashion,
         command,
+        sweep,
+        ray,
         imports,
     )
 }

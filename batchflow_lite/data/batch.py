@@ -130,7 +130,7 @@ class Batch:
             return object.__getattribute__(self, name)
         if name in self.components:
             return None
-        known = [*self.components, *(each for each in state if not each.startswith("_"))]
+        known = [*self.components, *(each for each in state if not each.startswith(("_", "components")))]
         raise AttributeError(unknown(f"component of {type(self).__name__}", name, known))
 
     def __len__(self) -> int:

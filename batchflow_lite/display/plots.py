@@ -148,3 +148,31 @@ def plot_lines(lines: Mapping[str, tuple[np.ndarray, np.ndarray]], across: str, 
     axes.grid(alpha=0.3)
     axes.legend()
     return figure
+
+
+def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], across: str, up: str) -> Any:
+    """For each named group of x and y values, their points, and a line through the mean at each x if some repeat."""
+    figure, axes = _new_figure(6.5, 4)
+    every = [each for x, _ in groups.values() for each in x]
+    is_numeric = all(isinstance(each, int | float | np.number) and not isinstance(each, bool) for each in every)
+    places = {} if is_numeric else {name: number for number, name in enumerate(dict.fromkeys(map(str, every)))}
+    for name, (x, y) in groups.items():
+        at, values = np.array(x if is_numeric else [places[str(each)] for each in x]), np.array(y, float)
+        distinct = np.unique(at)
+        is_grid = len(distinct) <= _MOST_LINES
+        points = axes.scatter(
+            at, values, s=18, alpha=0.4 if is_grid else 0.9, label=None if is_grid else _literal(name)
+        )
+        if is_grid:
+            means = [values[at == each].mean() for each in distinct]
+            axes.plot(distinct, means, "-o", color=points.get_facecolor()[0][:3], label=_literal(name))
+    if is_numeric and min(every) > 0 and max(every) >= 10 * min(every):
+        axes.set_xscale("log")
+    if not is_numeric or len(set(every)) <= _MOST_LINES:
+        ticks = places or {f"{each:g}": each for each in set(every)}
+        axes.set_xticks(list(ticks.values()), map(_literal, ticks))
+        axes.tick_params("x", which="minor", bottom=False, labelbottom=False)
+    axes.set(xlabel=_literal(across), ylabel=_literal(up))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -33,6 +33,11 @@ class Worker:
 
     def __init__(self, time_limit: float | None) -> None:
         self.time_limit = time_limit
+
+    @staticmethod
+    def most() -> int:
+        """How many such workers can be busy at once."""
+        return sys.maxsize
 
     @staticmethod
     def prepare(function: Callable[..., Any], copies_state: bool) -> Any:
@@ -124,14 +129,22 @@ class Executor:
         self._prepared = None, None
 
 
+def most_workers(target: str) -> int:
+    """How many workers of this kind can be busy at once."""
+    return _worker_class(read_target(target)).most()
+
+
 def _worker_class(target: str) -> type[Worker]:
     if target == "threads":
         return Worker
     if target == "ray":
         import_extra("ray", "ray")
-    module = importlib.import_module(f"batchflow_lite.parallel.{'actors' if target == 'ray' else 'processes'}")
-    kind: type[Worker] = module.RemoteWorker
-    return kind
+        from batchflow_lite.parallel.actors import ActorWorker
+
+        return ActorWorker
+    from batchflow_lite.parallel.processes import ProcessWorker
+
+    return ProcessWorker
 
 
 def _work(worker: Worker, tasks: SimpleQueue[Task | None]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
+import os
 import pickle
 import site
 import sys
@@ -99,16 +100,21 @@ def _settings_of(classes: list[type]) -> list[tuple[Any, str, Any]]:
     owners: dict[Any, None] = {}
     for kind in (base for each in classes for base in each.__mro__):
         module = sys.modules.get(kind.__module__)
-        file = getattr(module, "__file__", None)
-        if file and not _is_main(kind) and not file.startswith(_LIBRARIES):
+        if module is not None and is_users_own(module) and not _is_main(kind):
             owners |= dict.fromkeys((kind, module))
     pairs = ((owner, *pair) for owner in owners for pair in list(vars(owner).items()))
     return [(owner, name, each) for owner, name, each in pairs if type(each) in _PLAIN and name[0] != "_"]
 
 
+def is_users_own(module: Any) -> bool:
+    """Whether a module is a script, a notebook or a file beside them, and not an installed library."""
+    file = getattr(module, "__file__", None)
+    return module is None or module.__name__ == "__main__" or bool(file and not file.startswith(_LIBRARIES))
+
+
 class _Replier(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value in _received and ("<" in value.__qualname__ or _is_main(value)):
+        if isinstance(value, type) and value in _received and not _is_importable(value):
             return _callers_class, (_received[value],)
         if isinstance(value, BaseException):
             return _reduce_error(value)
@@ -117,6 +123,10 @@ class _Replier(pickle.Pickler):
 
 def _is_main(kind: type) -> bool:
     return kind.__module__ == "__main__"
+
+
+def _is_importable(kind: type) -> bool:
+    return not _is_main(kind) and getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
 
 
 def _callers_class(key: int) -> type:
@@ -171,8 +181,21 @@ class Host:
 
     _function: Callable[..., Any]
 
+    def open(self, array: Any) -> Any:
+        """The array that the caller has shared in this form."""
+        raise NotImplementedError
+
+    def enter(self, surroundings: Parcel) -> bytes:
+        """Take the caller's folder, import path and environment, which may have changed since we started."""
+        folder, path, environment = unpack(surroundings)
+        sys.path[:] = dict.fromkeys([*sys.path, *path])
+        os.environ.update(environment)
+        return reply(lambda: os.chdir(folder if Path(folder).is_dir() else "."))
+
     def load(self, parcel: Parcel) -> bytes:
-        return reply(lambda: setattr(self, "_function", unpack(parcel)))
+        return reply(
+            lambda: setattr(self, "_function", unpack(Parcel(parcel.content, [*map(self.open, parcel.arrays)])))
+        )
 
     def call(self, arguments: Parcel) -> bytes:
         return reply(lambda: self._function(*unpack(arguments)))

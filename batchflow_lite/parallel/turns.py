@@ -19,7 +19,7 @@ def await_turn() -> None:
 
 
 @contextmanager
-def gated(wait: Callable[[], None]) -> Iterator[None]:
+def gated(wait: Callable[[], None] | None) -> Iterator[None]:
     token = gate.set(wait)
     try:
         yield

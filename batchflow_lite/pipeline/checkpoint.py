@@ -16,7 +16,7 @@ from batchflow_lite.data.schedule import Cursor, Schedule, Walk, read_count
 from batchflow_lite.models.snapshots import fingerprint_of, restore_state, state_of
 from batchflow_lite.pipeline.interrupts import deferring_interrupts
 from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.validation import training_steps
+from batchflow_lite.pipeline.validation import trained_models
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
 from batchflow_lite.storage import archive
 from batchflow_lite.storage.files import owning
@@ -37,14 +37,40 @@ def checkpointing(options: Mapping[str, Any]) -> Iterator[Checkpoints]:
         yield Checkpoints(folder, every, options.get("trust", False), interrupts)
 
 
+def take_progress(state: State) -> dict[str, Any]:
+    """All that running has changed in a pipeline."""
+    return {
+        "cursor": state.cursor,
+        "models": {name: {"state": state_of(model)} for name, model in trained_models(state).items()},
+        "variables": dict(state.variables.values),
+        "config": {key: state.config[key] for key in state.config_written if key in state.config},
+        "stored_at": state.stored_at,
+        "progress": state.progress,
+    }
+
+
+def restore_progress(state: State, saved: Mapping[str, Any]) -> None:
+    """The reverse of `take_progress`."""
+    for name, model in saved["models"].items():
+        restore_state(state.model(name), model["state"])
+    for name, value in saved["variables"].items():
+        state.variables.declare(name, lambda: None)
+        state.variables.values[name] = value
+    state.cursor, state.stored_at, state.progress = saved["cursor"], saved["stored_at"], saved["progress"]
+    state.config.update(saved["config"])
+
+
 class Checkpoints:
-    """The checkpoints of one run."""
+    """The checkpoints of one run. Of several replicas all resume from them, and one `writes`."""
 
     wants_stop = False
     _state: State
     _walk: Walk
 
-    def __init__(self, folder: Path, every: int | None, trust: bool, interrupts: list[int]) -> None:
+    def __init__(
+        self, folder: Path, every: int | None, trust: bool, interrupts: list[int], writes: bool = True
+    ) -> None:
+        self._writes = writes
         self._folder = folder
         self._every = every
         self._interrupts = interrupts
@@ -61,7 +87,7 @@ class Checkpoints:
         cursor: Cursor = saved["cursor"]
         seeds = {} if schedule.seed is None else {"seed": cursor.seed}
         self._refuse_differences(saved["job"] | seeds, self._job() | dict.fromkeys(seeds, schedule.seed))
-        for name, model in self._models().items():
+        for name, model in trained_models(state).items():
             here = fingerprint_of(model, saved["models"][name]["state"])
             there = saved["models"][name]["fingerprint"]
             self._refuse_differences(there, here if there else {}, f"the model {name!r}: ")
@@ -80,20 +106,14 @@ class Checkpoints:
         self._last = walk.done
         self._fingerprints: dict[str, Any] = {}
         if saved is not None:
-            for name, model in self._models().items():
-                restore_state(model, saved["models"][name]["state"])
-            for name, value in saved["variables"].items():
-                state.variables.declare(name, lambda: None)
-                state.variables.values[name] = value
-            state.stored_at, state.progress = saved["stored_at"], saved["progress"]
-            state.config.update(saved["config"])
+            restore_progress(state, saved | {"cursor": walk.cursor})
             self._saved = None
         self._next = walk.next_multiple(self._every)
 
     def due(self) -> float:
         if self._interrupts:
             return self._walk.done
-        if self._every is None and perf_counter() < self._not_before:
+        if not self._writes or (self._every is None and perf_counter() < self._not_before):
             return math.inf
         if self._walk.done > self._next:  # it was too soon at that epoch's end, so wait for another
             at_end = self._walk.done == self._walk.previous_multiple(None)
@@ -109,33 +129,18 @@ class Checkpoints:
     def save(self) -> None:
         """Write a checkpoint, unless this step has one, and remove the older ones."""
         done, state, start = self._walk.done, self._state, perf_counter()
-        if done == self._last:
+        if done == self._last or not self._writes:
             return
-        models = {name: {"state": state_of(model)} for name, model in self._models().items()}
-        for name, model in self._models().items():
-            if not self._fingerprints.get(name):
-                self._fingerprints[name] = fingerprint_of(model, models[name]["state"])
-            models[name]["fingerprint"] = self._fingerprints[name]
-        content = {
-            "job": self._job(),
-            "cursor": state.cursor,
-            "models": models,
-            "variables": dict(state.variables.values),
-            "config": {key: state.config[key] for key in state.config_written if key in state.config},
-            "stored_at": state.stored_at,
-            "progress": state.progress,
-        }
+        content = {"job": self._job(), **take_progress(state)}
+        for name, model in trained_models(state).items():
+            saved = content["models"][name]
+            self._fingerprints[name] = self._fingerprints.get(name) or fingerprint_of(model, saved["state"])
+            saved["fingerprint"] = self._fingerprints[name]
         archive.write(self._folder / _NAME.format(done), "checkpoint", content, VOCABULARY)
         for old in sorted(self._folder.glob(_PATTERN))[:-_KEPT]:
             old.unlink()
         self._last, self._not_before = done, start + (perf_counter() - start) / _BUDGET
         self._next = self._walk.next_multiple(self._every)
-
-    def _models(self) -> dict[str, Any]:
-        return {name: self._state.model(name) for name in self._trained_names()}
-
-    def _trained_names(self) -> list[str]:
-        return sorted({self._state.fixed(step.name, "A model's name") for step in training_steps(self._state.plan)})
 
     def _job(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to be this run's, the models' insides apart."""
@@ -147,7 +152,7 @@ class Checkpoints:
                 :12
             ],
             **{name: getattr(schedule, name) for name in ("batch_size", "shuffle", "drop_last", "replace")},
-            "the list of trained models": self._trained_names(),
+            "the list of trained models": list(trained_models(self._state)),
             "the list of validations": [repr(each) for each in self._state.plan.validations],
         }
 

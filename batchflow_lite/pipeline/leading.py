@@ -18,7 +18,9 @@ def count_leading(steps: Sequence[Bound], setting: Setting, with_predictions: bo
     for count, bound in enumerate(steps):
         effects = bound.effects
         suits = all(
-            "M" in allowed if isinstance(step, ModelStep) else step.suits_workers(setting.batch_class)
+            "M" in allowed and step is bound.step
+            if isinstance(step, ModelStep)
+            else step.suits_workers(setting.batch_class)
             for step in bound.step.walk()
         )
         is_settled = all(_is_settled(*place, changed) for place in effects.reads - {HELD_WEIGHTS})

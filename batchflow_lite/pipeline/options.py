@@ -38,6 +38,8 @@ class RunOptions(TypedDict, total=False):
     prefetch: int
     #: The workers: `'threads'`, `'processes'` or `'ray'`.
     target: str
+    #: Share each training step among this many Ray workers. For `run` alone.
+    replicas: int
     #: Time each step, for `profile_info`.
     profile: bool
     #: What to `reset` first.
@@ -55,10 +57,12 @@ def read_prefetch(options: Mapping[str, Any]) -> tuple[int, str | None]:
     depth, target = read_count(options, "prefetch", least=0), options.get("target")
     if not depth and target is None:
         return 0, None
-    from batchflow_lite.parallel.executor import count_cores, read_target
+    from batchflow_lite.parallel.executor import count_cores, most_workers, read_target
 
     target = read_target(target or "threads")
-    return (0, None) if depth == 0 else (depth or count_cores(), target)
+    return (
+        (0, None) if depth == 0 else (depth or (count_cores() if target == "threads" else most_workers(target)), target)
+    )
 
 
 def read_options(args: tuple[Any, ...], given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

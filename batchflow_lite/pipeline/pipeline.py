@@ -12,7 +12,7 @@ from batchflow_lite.config import Config
 from batchflow_lite.data.actions import actions_of, is_action
 from batchflow_lite.data.batch import Batch, filled
 from batchflow_lite.data.dataset import Dataset
-from batchflow_lite.data.schedule import Cursor
+from batchflow_lite.data.schedule import Cursor, read_count
 from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.expressions import B, Expression, F
@@ -198,6 +198,12 @@ class Pipeline(DataChain, Synonyms, Stays):
             self._close()
             return self
         settings = self._read(args, options)
+        if (replicas := read_count(settings, "replicas", least=1)) is not None:
+            from batchflow_lite.pipeline.replicating import run_replicated
+
+            self._close()
+            run_replicated(self._state, settings, replicas)
+            return self
         with nullcontext() if settings.get("checkpoint") is None else checkpointing(settings) as checkpoints:
             self._start(self._plan.steps, settings, checkpoints=checkpoints).complete()
         return self
@@ -290,6 +296,8 @@ class Pipeline(DataChain, Synonyms, Stays):
     def _start(self, steps: tuple[Step, ...], options: Mapping[str, Any], **how: Any) -> Run:
         if how.get("checkpoints") is None and any(options.get(name) for name in ("checkpoint", "checkpoint_every")):
             raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
+        if options.get("replicas") is not None:
+            raise TypeError("`replicas` is an option of `run` alone.")
         if self._open is not None:
             self._open[1].abandon()
         if options.get("reset") and not how.get("continues"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -16,7 +17,7 @@ from batchflow_lite.data.making import batch_maker, detach, reattach
 from batchflow_lite.data.schedule import Walk
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.expressions import Effects
-from batchflow_lite.parallel.executor import Executor, Task, count_cores
+from batchflow_lite.parallel.executor import Executor, Task, most_workers
 from batchflow_lite.parallel.turns import Absent, gated, refuse_turn
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel
@@ -26,6 +27,9 @@ from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import bind_all, run_all
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
 from batchflow_lite.storage import archive
+
+#: A cluster loses machines for reasons of its own, so there a batch is run again after its worker's death.
+_RETRIES = 3
 
 #: Makes the batch with this number, runs the steps on it, and gives it with the seconds that each took.
 Job = Callable[[np.ndarray, int], tuple[Any, list[float]]]
@@ -50,16 +54,7 @@ class Prefetcher:
             self._restart(positions, number)
         while len(self._pending) <= self._depth and (later := self._ahead.take_one()) is not None:
             self._submit(later, self._ahead.cursor.batch - 1)
-        _, task = self._pending.popleft()
-        try:
-            batch, seconds = task.result()
-        except KeyboardInterrupt:
-            task.drop()
-            raise
-        except WorkerError as error:
-            ids = self._setting.run.dataset.index.root.indices[positions]
-            error.add_note(f"It was preparing the batch with ids {show_ids(ids)}")
-            raise
+        batch, seconds = self._result(self._pending.popleft()[1], positions, number, _RETRIES * (self._target == "ray"))
         if self._profile is not None:
             self._profile.add_from_worker([each.step for each in self._steps], seconds)
         return batch if self._target == "threads" else reattach(batch, self._setting.run)
@@ -71,11 +66,23 @@ class Prefetcher:
             self._executor.close()
             self._executor = None
 
+    def _result(self, task: Task, positions: np.ndarray, number: int, retries: int) -> tuple[Any, list[float]]:
+        try:
+            return task.result()  # type: ignore[no-any-return]
+        except KeyboardInterrupt:
+            task.drop()
+            raise
+        except WorkerError as error:
+            if retries and self._executor is not None:
+                return self._result(self._executor.submit(self._job, positions, number), positions, number, retries - 1)
+            ids = self._setting.run.dataset.index.root.indices[positions]
+            error.add_note(f"It was preparing the batch with ids {show_ids(ids)}")
+            raise
+
     def _restart(self, positions: np.ndarray, number: int) -> None:
         self._drop_pending()
         if self._executor is None:
-            workers = min(self._depth, count_cores()) if self._target == "processes" else self._depth
-            self._executor = Executor(self._target, workers)
+            self._executor = Executor(self._target, min(self._depth, most_workers(self._target)))
         self._inputs, self._ahead = self._read_inputs(), self._walk.fork()
         is_local = self._target == "threads"
         self._job = (
@@ -116,7 +123,9 @@ def _job(steps: list[Bound], setting: Setting) -> Job:
         batch, seconds = make(positions, number), []
         for bound in steps:
             start = perf_counter()
-            batch = run_all([bound], batch)
+            # A model that runs here is the worker's own copy.
+            with gated(None) if isinstance(bound.step, ModelStep) else nullcontext():
+                batch = run_all([bound], batch)
             seconds.append(perf_counter() - start)
         return batch, seconds
 

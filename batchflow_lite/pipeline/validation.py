@@ -230,6 +230,12 @@ def training_steps(plan: Plan) -> list[ModelStep]:
     return [step for step in plan.walk() if isinstance(step, ModelStep) and step.mode == "train"]
 
 
+def trained_models(state: State) -> dict[str, Any]:
+    """The models that a pipeline trains, by name."""
+    names = sorted({state.fixed(step.name, "A model's name") for step in training_steps(state.plan)})
+    return {name: state.model(name) for name in names}
+
+
 def _targets_of(step: ModelStep) -> Any:
     feed_dict = step.feeds.get("feed_dict")
     named = {**(feed_dict if isinstance(feed_dict, Mapping) else {}), **step.feeds}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,6 @@ from typing import Any
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.exceptions import SecurityError
-from jinja2.nativetypes import NativeEnvironment
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchflow_lite.errors import SpecError, unknown
@@ -28,6 +28,8 @@ _FILTERS = (
     "abs", "count", "d", "default", "first", "float", "int", "join", "last", "length", "list", "lower", "max", "min",
     "replace", "reverse", "sort", "string", "sum", "trim", "upper",
 )  # fmt: skip
+#: An expression with no text around it keeps its type.
+_ALONE = re.compile(r"\s*\{\{-?((?:(?!\{\{).)*?)-?\}\}\s*", re.DOTALL)
 _METHODS = ("get", "keys", "values", "items", "lower", "upper", "strip", "split", "startswith", "endswith")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "basename": os.path.basename,
@@ -68,7 +70,7 @@ def _limited(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Sandbox(ImmutableSandboxedEnvironment, NativeEnvironment):
+class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def __init__(self) -> None:
@@ -86,6 +88,8 @@ class _Sandbox(ImmutableSandboxedEnvironment, NativeEnvironment):
             return owner[name]
         if name in _METHODS and hasattr(owner, name):
             return super().getattr(owner, name)
+        if isinstance(owner, jinja2.Undefined):
+            return owner
         return self.undefined(unknown("key", name, owner if isinstance(owner, Mapping) else ()))
 
     def getitem(self, owner: Any, key: Any) -> Any:
@@ -130,7 +134,7 @@ class Resolver:
         self._compile = functools.cache(self._compile_anew)
         self._names = _Lazy(document.entries() | document.get("settings").entries(), self._value_of)
         self._functions = {"filename": document.file, "gpu_count": lambda: 0}
-        load = functools.cache(lambda name: reader.parse(Path(document.file).parent / name).plain())
+        load = functools.cache(lambda name: reader.parse(Path(document.file).parent / name).plain(reads_flags=True))
         self._functions |= dict.fromkeys(("load_json", "load_yaml"), lambda name: load(name))
         self._values: dict[int, Any] = {}
         self._under_way: set[int] = set()
@@ -152,12 +156,12 @@ class Resolver:
         if not isinstance(node.value, str) or not ("{{" in node.value or "{%" in node.value):
             return node
         try:
-            template, names = self._compile(node.value)
+            work_out, names = self._compile(node.value)
             scopes = local, self._names, self._functions
             known = {name for scope in scopes for name in scope}
             values = {name: next(scope[name] for scope in scopes if name in scope) for name in names & known}
             missing = {name: self._sandbox.undefined(unknown("setting", name, known)) for name in names - known}
-            value = _bounded(template.render(missing | values))
+            value = _bounded(work_out(missing | values))
         except SpecError:
             raise
         except Exception as error:  # an expression can raise whatever its operators do
@@ -166,13 +170,16 @@ class Resolver:
         self._made += len(repr(value)) // 3
         return node.holding(value)
 
-    def _compile_anew(self, source: str) -> tuple[jinja2.Template, set[str]]:
+    def _compile_anew(self, source: str) -> tuple[Callable[..., Any], set[str]]:
         if len(source) > _MOST_CHARACTERS:
             raise SecurityError(f"it is longer than {_MOST_CHARACTERS:,} characters")
         tree = self._sandbox.parse(source)
         if any(not isinstance(each, nodes.Output | nodes.If) for each in tree.find_all(nodes.Stmt)):
             raise SecurityError("of Jinja's statements only `if` is allowed; for a loop, use the `for` container")
-        return self._sandbox.from_string(source), meta.find_undeclared_variables(tree)
+        alone, names = _ALONE.fullmatch(source), meta.find_undeclared_variables(tree)
+        if alone is None:
+            return self._sandbox.from_string(source).render, names
+        return self._sandbox.compile_expression(alone[1], undefined_to_none=False), names
 
     def _value_of(self, node: Node) -> Any:
         if isinstance(node.value, dict):
@@ -181,5 +188,5 @@ class Resolver:
             if id(node) in self._under_way:
                 raise node.error(f"The value of {node.key} depends on itself.")
             self._under_way.add(id(node))
-            self._values[id(node)] = self.resolve(node, {}).plain()
+            self._values[id(node)] = self.resolve(node, {}).plain(reads_flags=True)
         return self._values[id(node)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +18,6 @@ MOST_NESTING = 30
 
 _OPERATORS = ("for", "for_each", "parallel", "debug", "assert")
 _COMMON = ("name", "inputs", "sink", "freeze", "when", "tag", "oldest")
-_SAFE_NAME = re.compile(r"[\w .-]{1,100}")
 
 
 @dataclass(eq=False)
@@ -52,6 +50,8 @@ class Graph:
         self.layers: list[Layer] = []
         self._resolver, self._templates = resolver, templates.entries()
         self._named: dict[str, Layer] = {}
+        #: For each named loop or template, what it took and the layers that it made.
+        self._groups: dict[str, tuple[list[str], list[Layer]]] = {}
         self._counts: Counter[str] = Counter()
         self._marks: dict[str, Any] = {"tags": {}, "oldest": {}, "layers": []}
         #: What the next layer takes, unless it says.
@@ -74,8 +74,8 @@ class Graph:
                 raise each.node.error(f"No layer takes the input {each.name!r}.")
             if each.name.startswith("__"):
                 raise each.node.error(f"This {each.kind} layer is an output, so it needs the `name` of its data.")
-            if not _SAFE_NAME.fullmatch(each.name) or each.name in ("total", "batch", "time"):
-                raise each.node.error(f"An output cannot be called {each.name!r}, since it names a file of the log.")
+            if each.name == "total":
+                raise each.node.error("An output cannot be called 'total', which is the log's name for all together.")
         return [each.name for each in outputs]
 
     def _add_all(self, entries: Node, local: Mapping[str, Any], frozen: bool, depth: int) -> None:
@@ -107,13 +107,17 @@ class Graph:
         if common.get("inputs").value is not None:
             self._latest = [self._known(each) for each in common.get("inputs").items()]
 
-        if kind in LAYERS:
+        if kind == "reuse" and (group := self._groups.get(self._target_of(args, local))):
+            self._reuse_group(*group, name, entry)
+        elif kind in LAYERS:
             self._add_layer(kind, self._resolver.resolve(args, local), name, common, frozen)
         elif kind == "parallel":
             self._add_parallel(self._resolver.evaluate(args, local), name, local, frozen, depth + 1)
         else:
+            inputs = self._latest
             self._expand(kind, self._resolver.evaluate(args, local), local, frozen, depth + 1)
             if name is not None:  # it stands for the group's last layer
+                self._groups[name] = inputs, self.layers[count:]
                 self._append(Layer("merge", {"mode": "concat", "axis": -1}, name, self._latest, frozen, entry))
         if len(self.layers) > count:
             last = self.layers[-1]
@@ -136,6 +140,19 @@ class Graph:
             Layer(kind, options, name or self._new_name(kind), [] if kind == "input" else self._latest, frozen, args)
         )
 
+    def _target_of(self, args: Node, local: Mapping[str, Any]) -> str:
+        return str(LAYERS["reuse"](self._resolver.resolve(args, local))["target"])
+
+    def _reuse_group(self, took: list[str], members: list[Layer], name: str | None, entry: Node) -> None:
+        if len(took) != len(self._latest) or any(each.kind == "input" for each in members):
+            raise entry.error(f"What is reused takes {len(took)} inputs, and must make none of its own.")
+        renamed = dict(zip(took, self._latest, strict=True))
+        for each in members:
+            renamed[each.name] = name if name is not None and each is members[-1] else self._new_name("reuse")
+            options = {"target": each.options["target"] if each.kind == "reuse" else each.name}
+            inputs = [renamed.get(source, source) for source in each.inputs]
+            self._append(Layer("reuse", options, renamed[each.name], inputs, False, entry))
+
     def _add_parallel(self, args: Node, name: str | None, local: Mapping[str, Any], frozen: bool, depth: int) -> None:
         layer = Layer("parallel", {}, name or self._new_name("parallel"), self._latest, frozen, args)
         outer, self.layers = self.layers, layer.inner
@@ -155,7 +172,7 @@ class Graph:
             if not resolved(args).is_true():
                 raise args.error(f"The assertion {args.plain()!r} does not hold.")
         elif kind in self._templates:
-            given = resolved(args.with_keys(*args.entries())).plain() or {}
+            given = resolved(args.with_keys(*args.entries())).plain(reads_flags=True) or {}
             self._add_all(
                 self._templates[kind], {**local, "args": given, "inputs": self._latest, **given}, frozen, depth
             )
@@ -166,7 +183,7 @@ class Graph:
                 variable = resolved(args.get("with_index")).text("index")
             else:
                 args = args.with_keys("items", "loop_var", "iterate")
-                values = resolved(args.get("items")).plain()
+                values = resolved(args.get("items")).plain(reads_flags=True)
                 variable = resolved(args.get("loop_var")).text("item")
                 if not isinstance(values, list | dict):
                     raise args.get("items").expected("a list")

@@ -7,12 +7,13 @@ import io
 import pickle
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchflow_lite.data.table_sources import open_table
 from batchflow_lite.display.plots import plot_lines
 from batchflow_lite.errors import FileFormatError, HookError, UntrustedFileError, import_extra
 from batchflow_lite.spec.log import Log
@@ -32,8 +33,8 @@ class Hook(NamedTuple):
     node: Node
     #: Gives the function to call: with the `Log` after each epoch in `train`, and elsewhere with `Results`.
     prepare: Callable[[], Callable[[Any], Any]]
-    #: The files that it writes, each with a test of whether an existing one is of its making.
-    writes: Mapping[Any, Callable[[Path], bool]] = {}
+    #: The files that it writes, each with a test of whether one that exists is of its making, for these outputs.
+    writes: Mapping[Any, Callable[..., bool]] = {}
 
 
 def read_hooks(node: Node, is_training: bool) -> list[Hook]:
@@ -70,10 +71,16 @@ def _output(args: Node) -> Hook:
                 add_rows({name: np.asarray(each) for name, each in columns.items()})
         return results
 
-    return Hook("output", args, lambda: write, {path: (lambda _: suffix == fmt) if fmt in _TABLES else _holds_results})
+    if fmt in _TABLES and suffix != fmt:
+        raise args.get("path").expected(f"a path that ends in .{fmt}")
+    return Hook("output", args, lambda: write, {path: _is_table_of if fmt in _TABLES else _holds_results})
 
 
-def _holds_results(path: Path) -> bool:
+def _is_table_of(path: Path, outputs: Sequence[str]) -> bool:
+    return all(name.startswith(tuple(outputs)) for name in open_table(path, {"header": True}).columns)
+
+
+def _holds_results(path: Path, outputs: Sequence[str]) -> bool:
     try:
         with path.open("rb") as file:
             content = read_plain_pickle(file, path)
@@ -120,11 +127,13 @@ def _plot(args: Node) -> Hook:
         import_extra("matplotlib", "plot")
         return draw
 
-    return Hook("plot", args, prepare, dict.fromkeys(paths.values(), lambda path: b"Matplotlib" in path.read_bytes()))
+    return Hook(
+        "plot", args, prepare, dict.fromkeys(paths.values(), lambda path, outputs: b"Matplotlib" in path.read_bytes())
+    )
 
 
 def _lines(log: Log, kind: str) -> tuple[dict[str, tuple[Any, Any]], str, str]:
-    batches, seconds = log.column("training_loss_batch"), log.column("training_loss_time")
+    batches, seconds = log.column("training_batches"), log.column("training_seconds")
     if kind == "throughput_per_time":
         return (
             {"training": (seconds, np.diff(batches, prepend=0) / np.diff(seconds, prepend=0))},

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import B, V
 from batchflow_lite.pipeline import Pipeline
-from batchflow_lite.rng import stream
+from batchflow_lite.rng import digest, stream
 from batchflow_lite.spec import sections
 from batchflow_lite.spec.expressions import Resolver
 from batchflow_lite.spec.graph import Graph
@@ -101,8 +101,9 @@ class Job:
 
     def summary(self) -> str:
         """The model's layers, with their shapes and numbers of weights."""
-        if not all(each.options["shape"] for each in self.graph.layers if each.kind == "input") and self.sections:
-            self.datasets(next(iter(self.sections)))
+        if not all(each.options["shape"] for each in self.graph.layers if each.kind == "input"):
+            for name in self.sections:
+                self.datasets(name)
         lines: list[str] = []
         self.model.model.summary(print_fn=lambda text, **_: lines.append(text))
         return "\n".join(lines)
@@ -141,7 +142,7 @@ class Job:
             self._load(node, saved, must_fit=section != "train")
         return {name: self._bind(section, dataset) for name, dataset in datasets.items()}
 
-    @cached_property
+    @functools.cached_property
     def model(self) -> Any:
         """The `TFModel`, which all the sections share."""
         shapes = {each.name: self._shape_of(each) for each in self.graph.layers if each.kind == "input"}
@@ -175,8 +176,14 @@ class Job:
             if hook.kind == "python" and not self._trust:
                 raise hook.node.error("This hook runs Python code. If you trust the file, give --trust.")
             for path, is_ours in hook.writes.items():
-                self.outputs.check(hook.node, path, is_ours)
+                self.outputs.check(hook.node, path, functools.partial(is_ours, outputs=self.graph.outputs))
         return [hook.prepare() for hook in hooks]
+
+    def scoring(self, section: str) -> Pipeline:
+        """A pipeline for the losses on a section's first data, with the weights as they are."""
+        return self._bind(
+            "test", next(iter(self.datasets(section).values())), self.sections[section].provider.batch_size
+        )
 
     def score(self, pipeline: Pipeline, title: str | None, **options: Any) -> dict[str, float]:
         """Run a pipeline that stores `losses` for one epoch, and give their means over its items."""
@@ -196,10 +203,15 @@ class Job:
             for hook in hooks:
                 results = hook(results)
 
+    @functools.cached_property
+    def description(self) -> str:
+        """A digest of the layers."""
+        return digest(repr([each.written() for each in self.graph.layers]))
+
     @property
     def settings(self) -> str:
         """What an optimizer's state belongs to."""
-        return repr((self.optimizer, [(each.name, each.kind, each.is_frozen) for each in self.graph.layers]))
+        return repr((self.optimizer, self.description))
 
     def _bind(self, section: str, dataset: Dataset, batch_size: int | None = None) -> Pipeline:
         if batch_size is None:
@@ -213,9 +225,9 @@ class Job:
         step = pipeline.train_model if section == "train" else pipeline.predict_model
         fetches = ["loss", *(f"loss/{name}" for name in self.graph.outputs)]
         pipeline = step("model", inputs, targets, fetches=fetches, save_to=V("losses", mode="a"))
-        provider = self.sections[section].provider
         if section != "train":
             return self.report.attach(pipeline).run(batch_size, lazy=True)
+        provider = self.sections[section].provider
         if provider.drop_last and batch_size > len(dataset):
             raise self.sections[section].node.error(f"With force_batch_size, {len(dataset)} items make no batch.")
         options: Any = {"shuffle": provider.shuffle_after == 0, "drop_last": provider.drop_last, "seed": self.seed}
@@ -274,6 +286,8 @@ class Job:
         if misfits and (must_fit or set(misfits) >= set(saved.layers)):
             raise node.error(f"The weights at {node.path()} are of another model. These layers differ: {listed}.")
         saved.restore(self.model, self.settings)
+        if not misfits and saved.model != self.description:
+            self.report.say(f"The model has changed since the weights at {node.path()} were saved, though they fit.")
         but = f", but for these layers, which differ: {listed}" if misfits else ""
         self.report.say(f"Loaded the weights at {node.path()}, from epoch {saved.epoch}{but}.")
 

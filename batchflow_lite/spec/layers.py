@@ -46,7 +46,9 @@ def _window(args: Node, border: str) -> Options:
 
 def _input(args: Node) -> Options:
     args = args.with_keys("shape", "type")
-    shape = [each.integer(None, most=MOST_UNITS) for each in args.get("shape").items()]
+    shape = [
+        None if each.value == "None" else each.integer(None, most=MOST_UNITS) for each in args.get("shape").items()
+    ]
     return {"shape": shape or None, "type": args.get("type").choice(_TYPES, "float32")}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,10 +21,19 @@ _MAIN = "training_loss_total"
 def load_column(path: str | os.PathLike[str], column: str) -> np.ndarray:
     """One column of a log, such as `'training_loss_total'`, with a value for each epoch."""
     folder = Path(path).expanduser()
-    if not (folder / column).is_file():
+    if not (folder / _file_name(column)).is_file():
         known = [each.name for each in folder.iterdir() if not each.name.startswith(".")]
         raise FileNotFoundError(unknown(f"column of the log {path}:", column, known))
-    return read_idx(folder / column)
+    return read_idx(folder / _file_name(column))
+
+
+def _file_name(column: str) -> str:
+    return re.sub(r'[\0-\x1f%/\\:*?"<>|]', lambda found: f"%{ord(found[0]):02X}", column)
+
+
+def is_log(path: Path) -> bool:
+    """A link in it would lead what is written elsewhere."""
+    return path.is_dir() and not any(each.is_symlink() for each in path.iterdir())
 
 
 class Log:
@@ -47,7 +57,7 @@ class Log:
             values = self._aligned(name)
             values.append(row[name])
             if self._folder is not None:
-                with replacing(self._folder / name, durable=False) as draft:
+                with replacing(self._folder / _file_name(name), durable=False) as draft:
                     draft.write_bytes(encode_idx(np.array(values, np.float32)))
         self._row = dict(row)
         self.epochs += 1
@@ -58,7 +68,7 @@ class Log:
         return values
 
     def _read(self, name: str) -> list[float]:
-        exists = self._folder is not None and (self._folder / name).exists()
+        exists = self._folder is not None and (self._folder / _file_name(name)).exists()
         values = load_column(self._folder, name) if self._folder is not None and exists else np.empty(0)
         if values.ndim != 1:
             raise FileFormatError(f"{name} in {self._folder} is not a column of a log.")

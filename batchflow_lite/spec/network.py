@@ -84,6 +84,8 @@ class _Builder:
         outputs: Any = functools.reduce(
             lambda value, step: step(value), steps, inputs if len(inputs) > 1 else inputs[0]
         )
+        if "softmax" in (layer.options.get("type"), layer.options.get("activation")) and outputs.shape[-1] == 1:
+            raise ValueError("A softmax of one value is always 1. For two classes use `sigmoid`, or two units.")
         if any(size is not None and size < 1 for size in outputs.shape):
             raise ValueError("Nothing would be left of them.")
         return outputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,10 @@ REFUSED = {
     "kurhub": "KurHub",
     **dict.fromkeys(("plugin", "plugins"), "Kur's plugin system"),
 }
+
+
+class Word(str):
+    """Text that was written without quotes. To an expression, `yes` and `no` in this form are true and false."""
 
 
 class Node(NamedTuple):
@@ -60,10 +65,12 @@ class Node(NamedTuple):
             value = [self.holding(each) for each in value]
         return self._replace(value=value)
 
-    def plain(self) -> Any:
+    def plain(self, reads_flags: bool = False) -> Any:
         if isinstance(self.value, dict):
-            return {key: each.plain() for key, each in self.value.items()}
-        return [each.plain() for each in self.value] if isinstance(self.value, list) else self.value
+            return {key: each.plain(reads_flags) for key, each in self.value.items()}
+        if isinstance(self.value, Word):
+            return _FLAGS.get(self.value.lower(), str(self.value)) if reads_flags else str(self.value)
+        return [each.plain(reads_flags) for each in self.value] if isinstance(self.value, list) else self.value
 
     def get(self, key: str) -> Node:
         """The entry of a mapping."""
@@ -93,7 +100,7 @@ class Node(NamedTuple):
         """The name and the arguments of a list entry such as `flatten` or `dense: 10`."""
         if isinstance(self.value, str):
             self.check_name(kind, self.value, known)
-            return self.value, self._replace(value=None, key=f"'{self.value}'")
+            return str(self.value), self._replace(value=None, key=f"'{self.value}'")
         named = {key: each for key, each in self.entries().items() if key not in beside}
         for key, each in named.items():
             each.check_name(f"{kind} or key", key, [*known, *beside])
@@ -111,7 +118,7 @@ class Node(NamedTuple):
     def text(self, default: Any = _REQUIRED) -> Any:
         if self.value is None and default is not _REQUIRED:
             return default
-        if type(self.value) not in (str, int, float) or self.value == "":
+        if type(self.value) not in (str, Word, int, float) or self.value == "":
             raise self.expected("a name")
         return str(self.value)
 
@@ -133,6 +140,8 @@ class Node(NamedTuple):
 
     def is_true(self) -> bool:
         """As a condition."""
+        if isinstance(self.value, str) and re.search(r"[<>=]|\b(and|or|not)\s", self.value):
+            raise self.error('A condition must lie wholly inside the braces, as in "{{ depth > 3 }}".')
         return _FLAGS.get(str(self.value).lower(), bool(self.value))
 
     def number(self, default: Any = _REQUIRED, least: float = 0, below: float = math.inf) -> Any:
@@ -154,5 +163,5 @@ class Node(NamedTuple):
 
     def _as_float(self) -> float:
         with suppress(ValueError, OverflowError):
-            return float(self.value) if type(self.value) in (int, float, str) else math.nan
+            return float(self.value) if type(self.value) in (int, float, str, Word) else math.nan
         return math.nan

@@ -28,7 +28,7 @@ class Outputs:
         with node.blamed(OSError, ValueError):
             target = path.resolve()
             inside = [target.relative_to(root).parts for root in self._roots if target.is_relative_to(root)]
-            if not self._trust and not any(not any(part.startswith(".") for part in parts) for parts in inside):
+            if not self._trust and (".." in path.parts[path.parts.count("..") :] or all(map(_is_hidden, inside))):
                 raise node.error(
                     f"{path} is hidden, or outside the working folder and this file's. To write there, give --trust."
                 )
@@ -38,3 +38,7 @@ class Outputs:
             if not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise node.error(f"{path} cannot be written, since {folder} is not a folder that you can write in.")
         return path
+
+
+def _is_hidden(parts: tuple[str, ...]) -> bool:
+    return any(part.startswith(".") for part in parts)

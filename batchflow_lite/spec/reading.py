@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.error import YAMLError
 
 from batchflow_lite.errors import SpecError
-from batchflow_lite.spec.nodes import Node
+from batchflow_lite.spec.nodes import Node, Word
 
 MOST_BYTES = 2**18
 MOST_FILES = 64
@@ -72,8 +72,9 @@ class Reader:
             raise place.error(f"The YAML tag {raw.tag} is not allowed.")
         if isinstance(raw, ScalarNode):
             with place.blamed(ValueError, KeyError):
-                is_text = kind in ("str", "timestamp")
-                return place._replace(value=raw.value if is_text else yaml.constructor.construct_object(raw))
+                if kind in ("str", "timestamp"):
+                    return place._replace(value=raw.value if raw.style else Word(raw.value))
+                return place._replace(value=yaml.constructor.construct_object(raw))
         if not isinstance(raw, MappingNode):
             places = ((each, place._replace(line=each.start_mark.line + 1)) for each in raw.value)
             return place._replace(value=[self._convert(each, at, yaml, depth + 1) for each, at in places])

@@ -13,12 +13,13 @@ import numpy as np
 
 from batchflow_lite.data.sources import as_array
 from batchflow_lite.data.table_sources import open_table
-from batchflow_lite.errors import FileFormatError, UntrustedFileError, import_extra, unknown
+from batchflow_lite.errors import FileFormatError, TableError, UntrustedFileError, import_extra, unknown
 from batchflow_lite.spec.nodes import Node
 from batchflow_lite.storage.cifar import join_parts, read_cifar
 from batchflow_lite.storage.idx import read_idx
 from batchflow_lite.storage.pickles import read_plain_pickle
 from batchflow_lite.tables.options import ReadOptions
+from batchflow_lite.tables.values import are_missing
 
 _PACKAGING = ("path", "url", "checksum", "sha256")
 _CIFAR_PARTS = {**{str(number): f"data_batch_{number}" for number in range(1, 6)}, "test": "test_batch"}
@@ -36,6 +37,8 @@ class Package(NamedTuple):
     @classmethod
     def of(cls, node: Node, *more: str) -> Package:
         node = node.with_keys(*_PACKAGING, *more, short="path")
+        if "source" in node.entries():
+            return cls.of(node.get("source"))
         url = node.get("url").text(None)
         path = node.get("path").path() if url is None else node.get("path").path(None) or Path(tempfile.gettempdir())
         if url is not None and not path.is_file():
@@ -81,9 +84,17 @@ def load_sources(
     offered: set[str] = set()
     for node, files, read in suppliers:
         with node.blamed(OSError, ValueError, TypeError):
-            sources = read(*(each.checked() for each in files))
+            try:
+                sources = read(*(each.checked() for each in files))
+            except TableError as error:
+                raise node.error(f"{error} (Here such an option is written as `options: {{name: value}}`.)") from error
             offered.update(map(str, sources))
-            for name in (name for name in (*needed, *optional) if name in sources):
+            used = [name for name in (*needed, *optional) if name in sources]
+            if not used and len(suppliers) > 1:
+                raise ValueError(
+                    f"{files[0].path} has none of the sources {', '.join(needed)}, only {list(sources)[:20]}."
+                )
+            for name in (name for name in used if name in needed or not _is_blank(sources[name])):
                 parts.setdefault(name, []).append(_as_numbers(name, sources[name], files[0].path))
     node = suppliers[0].node
     for name in needed:
@@ -95,6 +106,11 @@ def load_sources(
         found = ", ".join(f"{name!r} has {len(each)}" for name, each in arrays.items())
         raise node.error(f"All sources must have as many items, but {found}.")
     return arrays
+
+
+def _is_blank(values: Any) -> bool:
+    """As the column of answers is in a table that is still to be answered."""
+    return isinstance(values, np.ndarray) and bool(are_missing(values).all())
 
 
 def _as_numbers(name: str, values: Any, path: Path) -> np.ndarray:
@@ -198,8 +214,8 @@ def _pictures(images: np.ndarray, labels: np.ndarray, mean: float) -> dict[str, 
 
 
 _SUPPLIERS: dict[str, Callable[[Node], tuple[list[Package], Callable[..., Any]]]] = {
-    "pickle": lambda args: ([Package.of(args)], _read_pickle),
-    "numpy_dict": lambda args: ([Package.of(args)], _read_numpy_dict),
+    "pickle": lambda args: ([Package.of(args, "source")], _read_pickle),
+    "numpy_dict": lambda args: ([Package.of(args, "source")], _read_numpy_dict),
     "csv": _csv,
     "jsonl": _jsonl,
     "mnist": _mnist,

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchflow_lite.errors import DivergenceError, StopPipeline
+from batchflow_lite.errors import StopPipeline
 from batchflow_lite.pipeline.interrupts import deferring_interrupts
-from batchflow_lite.rng import derive_seed
-from batchflow_lite.spec.log import Log
+from batchflow_lite.rng import derive_seed, digest
+from batchflow_lite.spec.log import Log, is_log
 from batchflow_lite.spec.nodes import Node
 from batchflow_lite.spec.weights import Weights
 from batchflow_lite.storage.files import owning
@@ -49,7 +49,10 @@ class Training:
                 raise self._nodes[role].error(
                     f"The best weights at {self._paths[role]} would be replaced by others. Give each kind its own path."
                 )
-        self._folder = job.log_path.path(None) and job.outputs.check(job.log_path, job.log_path.path(), Path.is_dir)
+        self._folder = job.log_path.path(None) and job.outputs.check(job.log_path, job.log_path.path(), is_log)
+        if self._folder and self._folder.resolve() in [path.resolve() for path in self._paths.values()]:
+            raise job.log_path.error("The log and the weights need a path each.")
+        self._saved: set[str] = set()
         self._best = {"training": math.inf, "validation": math.inf}
 
     def run(self) -> dict[str, np.ndarray]:
@@ -64,7 +67,7 @@ class Training:
             try:
                 while log.epochs < last and perf_counter() < self._deadline:
                     self._train_epoch(f"Epoch {log.epochs + 1}" + f"/{last}" * (last < math.inf))
-            except (KeyboardInterrupt, DivergenceError):
+            except KeyboardInterrupt:
                 with deferring_interrupts():
                     self._save(None, "last", "checkpoint")
                 kept = ", ".join(dict.fromkeys(str(path) for path in self._paths.values() if path.exists()))
@@ -73,11 +76,15 @@ class Training:
                     + (f"Weights are in {kept}." if kept else "No weights were saved.")
                 )
                 raise
+        for role in sorted(self._best.keys() & self._paths.keys()):
+            news = "The best weights are in" if role in self._saved else "No epoch beat the weights in"
+            job.report.say(f"{news} {self._paths[role]}, with a {role} loss of {self._best[role]:.4g}.")
         return {name: log.column(name) for name in log.latest()}
 
     def _prepare(self) -> None:
         job = self._job
-        job.datasets("train")
+        (dataset,) = job.datasets("train").values()
+        self._task = digest(repr(job.config), *(each.values for each in dataset.columns.values()))
         self._validations = job.pipelines("validate") if self._validates else {}
         for role in self._best.keys() & self._paths.keys():
             if self._paths[role].exists():
@@ -85,7 +92,7 @@ class Training:
         pipeline = job.pipeline("train")
         if not job.model.model.trainable_weights:
             raise self._section.node.error("The model has no weights to train. Are all its layers frozen?")
-        if self._log.epochs and "initial" not in self._section.weights:
+        if any(path.exists() for path in self._paths.values()) and "initial" not in self._section.weights:
             job.report.say("The file names no initial weights, so training starts from new ones.")
         if not self._paths:
             job.report.say("The file names no weights to save, so the trained model will not be kept.")
@@ -100,18 +107,19 @@ class Training:
         self._deadline = self._started + job.limits.seconds
 
     def _score_saved(self, role: str) -> float:
-        """What new weights must beat. Validation is run again, since its data or the loss may have changed."""
+        """What new weights must beat. They are scored again if the data or the loss may have changed."""
         job, saved = self._job, Weights.read(self._paths[role])
         if misfits := saved.misfits(job.model):
             raise self._nodes[role].error(
                 f"The best weights at {self._paths[role]} are of another model, and would be lost. "
                 f"Name another path, or delete them. These layers differ: {', '.join(misfits)}."
             )
-        if role == "training":
-            return math.inf if saved.loss is None else saved.loss
+        if role == "training" and self._task in saved.loss:
+            return saved.loss[self._task]
+        pipeline = job.scoring("train") if role == "training" else next(iter(self._validations.values()))
         fresh = job.model.get_weights()
         saved.restore(job.model)
-        score = job.score(next(iter(self._validations.values())), None)["total"]
+        score = job.score(pipeline, None)["total"]
         job.model.set_weights(fresh)
         return score
 
@@ -124,8 +132,8 @@ class Training:
         row = {f"training_loss_{name}": each for name, each in losses.items()}
         if self._keeps_clock:
             spent = {
-                "training_loss_batch": len(self._pipeline.v("losses")),
-                "training_loss_time": perf_counter() - start,
+                "training_batches": len(self._pipeline.v("losses")),
+                "training_seconds": perf_counter() - start,
             }
             row |= {name: np.nanmax(log.column(name), initial=0) + each for name, each in spent.items()}
         validation = self._validate()
@@ -144,7 +152,7 @@ class Training:
         row: dict[str, float] = {}
         for number, (name, pipeline) in enumerate(self._validations.items()):
             losses = self._job.score(pipeline, "Validating" + f" {name}" * (len(self._validations) > 1))
-            prefix = f"validation_{Path(name).name}" if number else "validation"
+            prefix = f"validation_{name}" if number else "validation"
             row |= {f"{prefix}_loss_{key}": each for key, each in losses.items()}
             self._job.show_batch("validate", pipeline, self._validation_hooks)
         return row
@@ -156,7 +164,9 @@ class Training:
 
     def _save(self, loss: float | None, *roles: str) -> None:
         if paths := {self._paths[role] for role in roles if role in self._paths}:
-            weights = Weights.of(self._job.model, self._job.settings, loss, self._log.epochs + 1)
+            job, losses = self._job, {} if loss is None else {self._task: loss}
+            weights = Weights.of(job.model, job.settings, job.description, losses, self._log.epochs + 1)
+            self._saved.update(roles)
             for path in paths:
                 weights.write(path)
 

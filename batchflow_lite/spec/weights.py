@@ -15,16 +15,18 @@ class Weights(NamedTuple):
     #: The optimizer's and the random state, and the `settings` that they belong to.
     state: dict[str, Any]
     settings: Any
-    #: The training loss of the epoch that gave them, if one ended there.
-    loss: float | None
+    #: A digest of the layers' arguments.
+    model: str
+    #: The training loss of the epoch that gave them, if one ended there, by a digest of the data and the loss.
+    loss: dict[str, float]
     epoch: int
 
     @classmethod
-    def of(cls, model: Any, settings: Any, loss: float | None, epoch: int) -> Weights:
+    def of(cls, model: Any, settings: Any, description: str, loss: dict[str, float], epoch: int) -> Weights:
         state = model.get_state()
         by_id = dict(zip(map(id, model.model.weights), state.pop("weights"), strict=True))
         layers = {name: [by_id[id(each)] for each in layer.weights] for name, layer in _weighted(model).items()}
-        return cls(layers, state | {"feeds": []}, settings, loss, epoch)
+        return cls(layers, state | {"feeds": []}, settings, description, loss, epoch)
 
     @classmethod
     def read(cls, path: Path) -> Weights:

@@ -351,12 +351,10 @@ def test_no_more_than_the_depth_is_made_ahead():
 
 
 def test_sources_are_mapped_by_processes_and_not_sent_with_batches(monkeypatch):
-    from batchflow_lite.parallel import processes
+    from batchflow_lite.parallel.remote import RemoteWorker
 
-    sizes, ask = [], processes.RemoteWorker._ask
-    monkeypatch.setattr(
-        processes.RemoteWorker, "_ask", lambda *args: (sizes.append(len(args[2].content)), ask(*args))[1]
-    )
+    sizes, ask = [], RemoteWorker._ask
+    monkeypatch.setattr(RemoteWorker, "_ask", lambda *args: (sizes.append(len(args[3].content)), ask(*args))[1])
     dataset = rows(200_000)
     batches = list(dataset.p.jitter(0).gen_batch(4, n_iters=3, prefetch=2, target="processes"))
     np.testing.assert_equal(batches[2].x, dataset.preloaded["x"][8:12])

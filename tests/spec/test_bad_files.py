@@ -31,7 +31,13 @@ BEFORE_TENSORFLOW = [
     (("    name: y", "    activation: relu"), "line 3: Expected one layer in this entry, found dense and activation"),
     (("    name: y\n", ""), "line 3: This dense layer is an output, so it needs the `name`"),
     (("name: y", "name: x"), "line 3: The name 'x' is taken, by line 2"),
-    (("name: y", "name: ../y"), "line 3: An output cannot be called '../y'"),
+    (("name: y", "name: total"), "line 3: An output cannot be called 'total'"),
+    (("name: y", "name: y\n    when: n > 3"), "line 5: A condition must lie wholly inside the braces"),
+    (("log: log", "log: linked"), "line 10: linked holds something else"),
+    (
+        ("- pickle: data.pkl", "- pickle: data.pkl\n    - pickle: other.pkl"),
+        "line 8: other.pkl has none of the sources",
+    ),
     (("name: y", "inputs: xx"), r"line 4: Unknown earlier layer 'xx'. Did you mean 'x'\?"),
     (("name: y", "name: y\n    freeze: maybe"), "line 5: Expected yes or no for 'freeze', found 'maybe'"),
     (("target: y", "target: z"), "line 21: Unknown output 'z'"),
@@ -85,6 +91,9 @@ BEFORE_TENSORFLOW = [
 @pytest.fixture(autouse=True)
 def _other_files(data):
     Path("empty.yml").touch()
+    Path("linked").mkdir()
+    Path("linked/training_loss_y").symlink_to("../data.pkl")
+    Path("other.pkl").write_bytes(pickle.dumps({"X": [1]}))
     Path("trap.pkl").write_bytes(pickle.dumps({"x": print}))
     Path("gaps.pkl").write_bytes(pickle.dumps({"x": np.array([1, np.nan]), "y": np.ones(2)}))
 
@@ -119,6 +128,7 @@ print({main(["train", name]) for name in sys.argv[1:]}, "tensorflow" in sys.modu
     ("changes", "message"),
     [
         (before("convolution: {kernels: 2, size: [2, 2]}"), r"line 3: This convolution layer cannot take .*\(3,\)"),
+        (("    name: y", "  - {activation: softmax, name: y}"), "line 4: .*softmax of one value is always 1"),
         (before("dense: [100000, 100000]"), "line 3: .*more than 1,000,000,000 weights"),
         (
             ("input: x", "input: {shape: [4]}\n    name: x"),

@@ -216,6 +216,46 @@ def test_worse_weights_never_replace_the_best_even_without_the_log(write, valida
     assert Path("best.w").read_bytes() == best
 
 
+def test_new_data_gets_new_best_weights_and_divergence_costs_none(write, data):
+    changes = (
+        "  weights: best.w\nevaluate",
+        "evaluate",
+        "weights: best.w",
+        "weights: {initial: last.w, last: last.w, best: best.w}",
+    )
+    sgd = "epochs: 2", "epochs: 9\n  optimizer: {name: sgd, learning_rate: 0.2}"
+    Job(write(*changes, *sgd)).train()
+    Path("data.pkl").write_bytes(pickle.dumps({"x": data["x"], "y": np.sin(np.arange(70)) - data["y"]}))
+    Job("job.yml").train()
+    assert (Weights.read(Path("best.w")).layers["y"][0] < 0).all()
+    last = Path("last.w").read_bytes()
+    assert main(["train", write(*changes, *sgd, "0.2", "1e12")]) == 1
+    assert Path("last.w").read_bytes() == last
+
+
+def test_a_reused_template_shares_its_layers(write):
+    text = """
+templates: {tower: [dense: 4, activation: tanh]}
+model:
+  - [{input: {shape: [2]}, name: a}, {tower: , name: left}]
+  - [{input: {shape: [2]}, name: b}, {reuse: left, name: right}]
+"""
+    outputs = Job(write(text=text)).model.model({"a": np.ones((1, 2)), "b": np.ones((1, 2))})
+    assert outputs["right"].shape == (1, 4)
+    assert_same(*map(np.array, outputs.values()))
+
+
+def test_any_column_may_be_an_output_and_a_table_of_results_is_replaced(write):
+    Path("a.csv").write_text("x,km/h\n1,2\n2,4\n")
+    Path("b.csv").write_text("x,km/h\n3,\n4,\n")
+    changes = "name: y", "name: km/h", "target: y", "target: km/h", "out.pkl", "out.csv"
+    write(*changes, *["pickle: data.pkl", "csv: a.csv"] * 2, "pickle: data.pkl", "csv: b.csv")
+    assert [main([command, "job.yml"]) for command in ("train", "evaluate", "evaluate")] == [0, 0, 0]
+    assert len(load_column("log", "training_loss_km/h")) == 2
+    Path("out.csv").write_text("name,salary\na,1\n")
+    assert main(["evaluate", "job.yml"]) == 2
+
+
 def test_initial_weights_go_by_name_and_frozen_layers_keep_them(write, capsys):
     base = "  - dense: 1", "  - {dense: 4, name: base}\n  - dense: 1"
     Job(write(*base)).train()
@@ -238,7 +278,7 @@ def sign(result, truth):
   hooks: [plot: {loss_per_batch: a.png, throughput_per_time: b.png}, python: {function: "hooks.py:note", to: notes}]"""
     job = Job(write("epochs: 2", options, "destination", "hooks: [python: 'hooks.py:sign']\n  destination"), trust=True)
     assert (np.diff(job.pipeline("train").dataset.y[:, 0]) >= 0).all()
-    assert job.train()["training_loss_batch"].tolist() == [4, 8, 12]
+    assert job.train()["training_batches"].tolist() == [4, 8, 12]
     assert Weights.read(Path("saved.w")).state["optimizer"][0] == 10
     assert Path("notes").read_text() == "1 True;2 True;3 True;"
     assert Path("a.png").read_bytes()[:4] == Path("b.png").read_bytes()[:4] == b"\x89PNG"

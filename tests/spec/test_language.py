@@ -89,3 +89,11 @@ model:
 def test_json(write):
     content = dumped(write())
     assert dumped(write(text=json.dumps(content, indent="\t"), name="job.json")) == content
+
+
+def test_no_is_false_to_an_expression_and_text_stays_text(write):
+    settings = """settings:
+  {big: no, quoted: "no", v: "1.10", a: 64,
+   found: ["{{ 512 if big else 8 }}", "{{ quoted }}", "{{ v }}", "{{a}}_{{a}}"]}
+model:"""
+    assert dumped(write("model:", settings))["settings"]["found"] == [8, "no", "1.10", "64_64"]

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from batchflow_lite.models.protocol import Mode
+from batchflow_lite.models.tf import sharing
 from batchflow_lite.models.tf.blocks import explaining_tensorflow_1
 from batchflow_lite.models.tf.feeds import Layout, Slot
 from batchflow_lite.models.tf.graphs import xla_obstacle
@@ -18,6 +19,7 @@ from batchflow_lite.models.tf.loops import Loop, Program, can_loop
 from batchflow_lite.models.tf.lowering import lowered
 from batchflow_lite.models.tf.parts import Parts, layers_in
 from batchflow_lite.models.tf.quiet import quietly
+from batchflow_lite.models.tf.replicas import copy_from_first, spans_machines
 from batchflow_lite.models.tf.step import Step
 
 #: Each loop takes about half a second to compile. After this many shapes, one graph serves all the others.
@@ -36,9 +38,15 @@ class Compiler:
         self._programs: dict[Any, dict[Any, Program]] = {}
 
     def program(
-        self, mode: Mode, fetches: tuple[str, ...], layout: Layout, sizes: tuple[int, ...]
+        self, mode: Mode, fetches: tuple[str, ...], layout: Layout, size: int, expected: tuple[int, ...]
     ) -> tuple[Program, list[Slot]]:
-        """The program for feeds of this layout in batches of these sizes, and the slots of its buffers."""
+        """The program for a batch of this layout and size, and the slots of its buffers.
+
+        If it can, it serves the other `expected` sizes too.
+        """
+        is_split = self.parts.config.get("microbatch") or self.parts.strategy is not None
+        has_text = any(dtype.hasobject for *_, dtype in layout)  # its graph would serve all sizes, and know none
+        sizes = expected if size in expected and not (is_split and has_text) else (size,)
         with _tracing:
             slots = [Slot(*each) for each in layout]
             if not self.parts.is_built:
@@ -47,18 +55,32 @@ class Compiler:
             slots = [slot._replace(dtype=floats) if slot.dtype.kind == "f" else slot for slot in slots]
             known = self._programs.setdefault((mode, fetches, self.parts.revision()), {})
             key = (tuple(slots), sizes)
+            if mode == "train" and spans_machines(self.parts.strategy):
+                return self._across_machines(known, fetches, slots, size), slots
             if key not in known and len(known) < _MOST_LOOPS:
-                with quietly():
-                    known[key] = self._compile_loop(mode, fetches, slots, sizes)
-            program = known.get(key) or self._for_any_shape(known, mode, fetches, slots, sizes)
+                known[key] = self._shared_loop(mode, fetches, slots, sizes)
+            program = known.get(key) or self._for_any_shape(known, mode, fetches, slots, size if is_split else None)
             self.latest[mode] = program
             return program, slots
 
-    def _compile_loop(self, mode: Mode, fetches: tuple[str, ...], slots: list[Slot], sizes: tuple[int, ...]) -> Program:
-        step, weights = self._step(mode, fetches, slots), self.parts.network.weights
+    def _shared_loop(self, mode: Mode, fetches: tuple[str, ...], slots: list[Slot], sizes: tuple[int, ...]) -> Program:
+        """The loop that a model of the same architecture has compiled, or else a new one."""
+        step, trains = self._step(mode, fetches, slots), mode == "train"
+        key = sharing.signature(self.parts, trains, (mode, fetches, slots, sizes))
+        program = sharing.recall(key, self.parts, trains)
+        if program is None:
+            with quietly():
+                program = self._compile_loop(step, slots, sizes)
+            sharing.remember(key, program, self.parts, trains)
+        return program
+
+    def _compile_loop(self, step: Step, slots: list[Slot], sizes: tuple[int, ...]) -> Program:
+        weights, strategy = self.parts.network.weights, self.parts.strategy
         has_text = any(slot.dtype.hasobject for slot in slots)
         unsupported = [layer.name for layer in layers_in(self.parts.network) if not layer.supports_jit]
         obstacle = "it is fed text" if has_text else f"{unsupported[0]} does not support XLA" if unsupported else None
+        if strategy is not None and step.trains and strategy.num_replicas_in_sync > 1:
+            obstacle = f"it is shared among {strategy.num_replicas_in_sync} replicas"
 
         if obstacle is None:
             traces = [_trace(step, slots, size, xla=True) for size in sizes]
@@ -74,14 +96,25 @@ class Compiler:
         reason = "it is fed text" if has_text else "its results have no fixed shape"
         return self._compile_single(step, slots, sizes[0] if len(sizes) == 1 else None, reason)
 
+    def _across_machines(
+        self, known: dict[Any, Program], fetches: tuple[str, ...], slots: list[Slot], size: int
+    ) -> Program:
+        """One step to a call: machines would fill their windows at different speeds, and undo different steps."""
+        key = tuple(slots), size
+        if key not in known:
+            step = self._step("train", fetches, slots)
+            if not known:
+                copy_from_first(self.parts.strategy, self.parts.network.weights)
+            known[key] = self._compile_single(step, slots, size, "it is shared among machines")
+        return known[key]
+
     def _for_any_shape(
-        self, known: dict[Any, Program], mode: Mode, fetches: tuple[str, ...], slots: list[Slot], sizes: tuple[int, ...]
+        self, known: dict[Any, Program], mode: Mode, fetches: tuple[str, ...], slots: list[Slot], size: int | None
     ) -> Program:
         """One graph in which every axis that has been seen to change is left open."""
         self.parts.wire(slots)  # checks this batch's shapes
         seen = [earlier for earlier, _ in known if [each[:2] for each in earlier] == [each[:2] for each in slots]]
         opened = [_open_axes(slot, [earlier[number] for earlier in seen]) for number, slot in enumerate(slots)]
-        size = sizes[0] if self.parts.config.get("microbatch") and len(sizes) == 1 else None
         key = (tuple(opened), size)
         if key not in known:
             step = self._step(mode, fetches, opened)

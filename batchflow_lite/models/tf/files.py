@@ -30,7 +30,7 @@ _KERAS_TAG = "keras object"
 def take_apart(parts: Parts) -> dict[str, Any]:
     """The fields that `read_network` and `read_config` rebuild a model from."""
     network = _built_network(parts)
-    custom = _users_objects(network)
+    custom = users_objects(network)
     with tempfile.TemporaryDirectory() as folder, _lambdas_by_name(network, custom):
         path = Path(folder, "network.keras")
         _save_checked(parts, path, custom, safe_mode=True)
@@ -38,6 +38,7 @@ def take_apart(parts: Parts) -> dict[str, Any]:
 
     config = Config({key: parts.config[key] for key in KEYS if key in parts.config})
     config.pop(["frozen", "mixed_precision"], None)  # these are for making layers, and go with the network
+    config.pop("device", None)  # the next machine has others
     config.update(loss=parts.loss, loss_weights=parts.loss_weights)
     config["optimizer"] = chosen_optimizer(config, network)
     if parts.chosen_inputs is not None:
@@ -95,7 +96,7 @@ def export_keras(parts: Parts, path: Path) -> None:
     if any(parts.config.get(key) is not None for key in ("loss", "optimizer")):
         vars(network)["get_compile_config"] = dict  # it was not trained as it was compiled
     try:
-        _save_checked(parts, path, _users_objects(network), safe_mode=False)
+        _save_checked(parts, path, users_objects(network), safe_mode=False)
     finally:
         vars(network).pop("get_compile_config", None)
 
@@ -178,7 +179,7 @@ def _reachable(network: keras.Model) -> list[Any]:
     return found
 
 
-def _users_objects(network: keras.Model) -> dict[str, Any]:
+def users_objects(network: keras.Model) -> dict[str, Any]:
     """The classes and functions in a network that Keras cannot find by itself, by the names that it looks for."""
     custom: dict[str, Any] = {}
     for each in _reachable(network):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -45,6 +46,13 @@ class Program:
         specs = self._traces[0].structured_input_signature[0]
         self._set_function(lambda *tensors: tf.nest.flatten(self._traces[0](*tensors)), specs)
 
+    def on(self, variables: Mapping[int, tf.Variable]) -> Self:
+        """The same compiled function on other variables, given by the ids of the handles that they replace."""
+        twin = copy.copy(self)
+        twin.captured = [variables[id(each)].handle for each in self.captured]
+        twin._state = [variables[id(each.handle)] for each in self._state]
+        return twin
+
     def allocate(self, slots: Sequence[Slot], rows: int) -> list[np.ndarray]:
         """Buffers for steps, the first of which has this many rows."""
         return [_aligned_empty((rows, *slot.row_shape), slot.dtype) for slot in slots]
@@ -68,7 +76,7 @@ class Program:
 
         function = tf.function(atomic if self.trains else steps, jit_compile=self._xla or None, autograph=False)
         self._function = function.get_concrete_function(*specs)
-        self._captured = self._function.captured_inputs
+        self.captured = self._function.captured_inputs
 
     def _call(self, arrays: Sequence[np.ndarray]) -> Sequence[tf.Tensor]:
         # The tensors share the arrays' memory, and the flat call skips 70 µs of argument matching.
@@ -81,7 +89,7 @@ class Program:
         # A plain graph can fail midway, before it could put its state back itself.
         before = [] if self._xla else [each.read_value() for each in self._state]
         try:
-            results: Sequence[tf.Tensor] = self._function.inference_fn.call_flat(*tensors, *self._captured)
+            results: Sequence[tf.Tensor] = self._function.inference_fn.call_flat(*tensors, *self.captured)
         except tf.errors.OpError:
             for variable, value in zip(self._state, before, strict=False):
                 variable.assign(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from batchflow_lite.models.tf.blocks import explaining_tensorflow_1
 from batchflow_lite.models.tf.feeds import Slot, Wiring, declared_inputs, fill
 from batchflow_lite.models.tf.optimizers import make_optimizer
 from batchflow_lite.models.tf.outputs import read_operations
+from batchflow_lite.models.tf.replicas import strategy_for
 from batchflow_lite.models.tf.settings import BLOCKS, InputSpec, WatchedConfig, read_input_specs
 from batchflow_lite.models.tf.step import prepare
 from batchflow_lite.rng import derive_seed
@@ -43,6 +44,7 @@ class Parts:
         self.seed: int | None = None
         self.source = source
         self.precision = config.get("mixed_precision")
+        self.strategy = strategy_for(config.get("device"))
         self._assemble = assemble
         self.chosen_inputs = config.get("initial_block/inputs")
         self._network: keras.Model | None = None
@@ -99,7 +101,7 @@ class Parts:
     def optimizer_for(self, weights: list[Any]) -> keras.optimizers.Optimizer:
         """The optimizer, with slots for exactly these weights."""
         if self._optimizer is None or list(map(id, weights)) != list(map(id, self.optimized)):
-            with tf.init_scope():
+            with tf.init_scope(), self.on_first_device():
                 optimizer: Any = make_optimizer(self.config, self.network)
                 if optimizer.built and self.optimized:  # the network's own, whose slots are for other weights
                     optimizer = type(optimizer).from_config(optimizer.get_config())
@@ -143,6 +145,10 @@ class Parts:
             self._finish()
         self.first_slots = self.first_slots or list(slots)
         return wiring
+
+    def on_first_device(self) -> AbstractContextManager[Any]:
+        """Where the variables live, and prediction runs."""
+        return nullcontext() if self.strategy is None else tf.device(self.strategy.extended.worker_devices[0])
 
     def check_mode(self, mode: Mode) -> None:
         """Refuse a network that this kind of step would run wrongly."""
@@ -212,7 +218,7 @@ class Parts:
         if self.seed is not None:
             random.seed(derive_seed(self.seed, stage))  # Keras draws its layers' default seeds from here
         try:
-            with in_precision(self.precision), explaining_tensorflow_1():
+            with in_precision(self.precision), explaining_tensorflow_1(), self.on_first_device():
                 yield
         finally:
             if self.seed is not None:

@@ -13,7 +13,7 @@ BLOCKS = ("initial_block", "body", "head")
 #: The keys that `TFModel` reads itself.
 KEYS = (
     "inputs", "loss", "loss_weights", "optimizer", "decay", "predictions", "output",
-    "clip_norm", "clip_value", "microbatch", "frozen", "mixed_precision",
+    "clip_norm", "clip_value", "microbatch", "frozen", "mixed_precision", "device",
 )  # fmt: skip
 
 

@@ -65,7 +65,7 @@ def fingerprint(parts: Parts) -> dict[str, Any]:
     for number, layer in enumerate(layers_in(parts.network)):
         facts |= _describe(f"layer {number}", layer)
     facts |= {f"shape of weight {number}": tuple(each.shape) for number, each in enumerate(parts.network.weights)}
-    settings = {key: parts.config.get(key) for key in KEYS if key not in ("output", "predictions")}
+    settings = {key: parts.config.get(key) for key in KEYS if key not in ("output", "predictions", "device")}
     for key, value in (settings | {"loss": parts.loss}).items():
         facts |= _describe(key, value)
     _ = parts.optimizer

@@ -14,6 +14,7 @@ from batchflow_lite.models.protocol import Mode
 from batchflow_lite.models.tf.feeds import RangeCheck, Wiring, fill, numbers_in
 from batchflow_lite.models.tf.losses import compute_loss, is_binary_loss, keep_activation, mask_of, names_one_loss
 from batchflow_lite.models.tf.outputs import ACCURACY, accuracy
+from batchflow_lite.models.tf.replicas import Learnt, as_one_replica, learn_on_replicas
 from batchflow_lite.models.tf.settings import InputSpec
 
 if TYPE_CHECKING:
@@ -51,6 +52,10 @@ class Step:
         }
 
     def __call__(self, *fed: tf.Tensor) -> list[Any]:
+        with self._parts.on_first_device():
+            return self._take(fed)
+
+    def _take(self, fed: Sequence[tf.Tensor]) -> list[Any]:
         tensors = [prepare(tensor, spec) for tensor, spec in zip(fed, self._wiring.specs, strict=True)]
         if self.trains:
             loss, output = self._train(tensors)
@@ -64,37 +69,49 @@ class Step:
             if self._parts.config.get("decay") is not None:
                 raise ValueError("The learning rate cannot follow both an expression and a `decay`. Give one.")
             self._parts.optimizer.learning_rate = tensors[self._wiring.rate][0]
-        size, piece = tensors[0].shape[0], self._parts.config.get("microbatch")
-        loss, output, gradients = self._in_pieces(tensors, piece) if piece and size > piece else self._learn(tensors)
+        if self._parts.strategy is None:
+            loss, output, gradients = self._learn_part(tensors)
+        else:
+            layers, gathers = self._network._flatten_layers(), len(self._fetches) > 1
+            loss, output, gradients = learn_on_replicas(
+                self._parts.strategy, self._learn_part, tensors, layers, gathers
+            )
         self._update(gradients)
         return loss, output
 
-    def _learn(self, tensors: Sequence[tf.Tensor]) -> tuple[tf.Tensor, Any, list[Any]]:
+    def _learn_part(self, tensors: list[tf.Tensor], share: float = 1) -> Learnt:
+        """`share` is how much of the whole batch these rows are."""
+        size, piece = tensors[0].shape[0], self._parts.config.get("microbatch")
+        return self._in_pieces(tensors, piece, share) if piece and size > piece else self._learn(tensors, share)
+
+    def _learn(self, tensors: Sequence[tf.Tensor], share: float) -> Learnt:
         with tf.GradientTape() as tape:
             output = self._forward(tensors)
-            loss = self._loss(tensors, output)
+            with as_one_replica(self._parts.strategy):
+                loss = self._loss(tensors, output)
+            loss = loss if share == 1 else loss * share
             scaled = self._parts.optimizer.scale_loss(loss)
         return loss, output, tape.gradient(scaled, self._network.trainable_weights)
 
-    def _in_pieces(self, tensors: list[tf.Tensor], piece: int) -> tuple[tf.Tensor, Any, list[Any]]:
+    def _in_pieces(self, tensors: list[tf.Tensor], piece: int, share: float) -> Learnt:
         """`_learn` on a piece of the batch at a time, so that only one piece's activations are in memory."""
         size = tensors[0].shape[0]
         whole, rest = divmod(size, piece)
         used: list[bool] = []
 
-        def share(start: Any, rows: int) -> tuple[list[tf.Tensor], Any]:
-            loss, output, gradients = self._learn([rows_of(each, start, rows) for each in tensors])
+        def learn_piece(start: Any, rows: int) -> tuple[list[tf.Tensor], Any]:
+            loss, output, gradients = self._learn([rows_of(each, start, rows) for each in tensors], share)
             used[:] = [each is not None for each in gradients]
             values = [loss, *(tf.convert_to_tensor(each) for each in gradients if each is not None)]
             return [each * (rows / size) for each in values], output
 
         def add_piece(number: Any, start: Any, rows: int, totals: Any, outputs: Any) -> tuple[Any, Any]:
             with tf.control_dependencies(totals):
-                values, output = share(start, rows)
+                values, output = learn_piece(start, rows)
             placed = tf.nest.map_structure(lambda kept, new: kept.write(number, pad_rows(new, piece)), outputs, output)
             return [total + value for total, value in zip(totals, values, strict=True)], placed
 
-        totals, first = share(0, piece)
+        totals, first = learn_piece(0, piece)
         if any(mask_of(each) is not None for each in tf.nest.flatten(first)):
             raise ValueError("'microbatch' cannot weigh the pieces of a masked output. Use a smaller batch instead.")
         count = whole + (rest > 0)

@@ -69,8 +69,7 @@ class TFWindow:
         return Outcome(count, [results[number] for number in self._asked], loss, error)
 
     def _choose_program(self, layout: Layout, size: int) -> None:
-        sizes = self._batch_sizes if size in self._batch_sizes else (size,)
-        self._program, slots = self._compiler.program(self._mode, self._fetches, layout, sizes)
+        self._program, slots = self._compiler.program(self._mode, self._fetches, layout, size, self._batch_sizes)
         self._buffers = self._program.allocate(slots, size)
         self._layout, self._revision = layout, self._compiler.parts.revision()
         self.capacity = self._program.capacity

@@ -1,0 +1,62 @@
+"""Workers that are Ray actors."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from batchflow_lite.errors import WorkerError
+from batchflow_lite.parallel import cluster
+from batchflow_lite.parallel.parcels import Host, Parcel, pack
+from batchflow_lite.parallel.remote import RemoteWorker, Shipment
+
+#: Enough to keep actors off nodes with no CPUs. With a whole one, two open runs could wait for each other for ever.
+_CPU_SHARE = 0.01
+
+
+class _ActorHost(Host):
+    def open(self, array: Any) -> Any:
+        return ray.get(array)  # a read-only view of the node's object store
+
+
+@functools.cache
+def _actor_class() -> Any:
+    return ray.remote(num_cpus=_CPU_SHARE, scheduling_strategy="SPREAD")(_ActorHost)
+
+
+class ActorWorker(RemoteWorker):
+    _handle: Any
+
+    @staticmethod
+    def most() -> int:
+        return cluster.count_cpus()
+
+    @staticmethod
+    def prepare(function: Callable[..., Any], copies_state: bool) -> Shipment:
+        cluster.connect()
+        content, arrays = pack(function, shares_arrays=True, copies_state=copies_state)
+        return Shipment(Parcel(content, [ray.put(each) for each in arrays]), copies_state)
+
+    def _launch(self) -> Any:
+        return _actor_class().remote()
+
+    def _surroundings(self) -> tuple[str, list[str], dict[str, str]]:
+        return str(Path.cwd()), sys.path, {}  # the environment may hold secrets, and is another machine's
+
+    def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
+        try:
+            content: bytes = ray.get(getattr(handle, method).remote(parcel), timeout=time_limit)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError as error:
+            raise WorkerError(f"A Ray worker died. {str(error).strip().splitlines()[-1]}") from error
+        return content
+
+    def _end(self, handle: Any) -> None:
+        if ray.is_initialized():  # at exit it may have gone first
+            ray.kill(handle)

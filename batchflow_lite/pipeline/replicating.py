@@ -1,0 +1,159 @@
+"""`run(replicas=n)`: one run on several machines at once, through Ray Train.
+
+Every replica runs the whole pipeline with the same seed, and so has the same batches. They differ only inside a
+training step, where each takes its part of the batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from batchflow_lite.data.schedule import Schedule
+from batchflow_lite.errors import WorkerError, import_extra
+from batchflow_lite.models.protocol import FusableModel
+from batchflow_lite.parallel import cluster
+from batchflow_lite.parallel.parcels import Parcel, pack, read_reply, reply, unpack
+from batchflow_lite.pipeline.checkpoint import Checkpoints, restore_progress, take_progress
+from batchflow_lite.pipeline.model_files import SaveModel
+from batchflow_lite.pipeline.model_store import ImportModel, ModelDeclaration
+from batchflow_lite.pipeline.run import Run
+from batchflow_lite.pipeline.state import State
+from batchflow_lite.pipeline.validation import trained_models
+from batchflow_lite.pipeline.vocabulary import VOCABULARY
+from batchflow_lite.storage import archive
+from batchflow_lite.storage.files import owning, replacing
+
+_MOST_DEATHS = 3
+#: The seconds that a replica gives the others to meet its error too.
+_PATIENCE = 5
+_RESULT, _ERROR = "result", "error"
+
+
+def run_replicated(state: State, options: Mapping[str, Any], replicas: int) -> None:
+    """Train on the cluster, and leave `state` as a run here would."""
+    schedule, models = Schedule.from_options(options, 1), trained_models(state)
+    if not models or not all(isinstance(each, FusableModel) for each in models.values()):
+        raise TypeError(
+            "`replicas` shares out the steps of Keras models, so the pipeline must train one, and no other."
+        )
+    if replicas > (cpus := cluster.count_cpus()):
+        raise ValueError(f"Each replica needs a CPU, and the cluster has {cpus}.")
+    state.begin()
+    seed = state.cursor.seed if schedule.seed is None else schedule.seed
+    with (
+        tempfile.TemporaryDirectory()
+        if options.get("checkpoint") is None
+        else nullcontext(options["checkpoint"]) as name
+    ):
+        folder = Path(name).expanduser().absolute()
+        with owning(folder), tempfile.TemporaryDirectory(prefix=".ray-", dir=folder) as exchange:
+            job = _Job.of(state, {**options, "seed": seed, "replicas": None}, folder, Path(exchange))
+            restore_progress(state, archive.from_bytes(_train(job, replicas), "checkpoint", VOCABULARY))
+    state.run_once((*(step for step in state.plan.steps if isinstance(step, SaveModel)), *state.plan.after))
+
+
+def _train(job: _Job, replicas: int) -> bytes:
+    ray, train = cluster.connect(), import_extra("ray.train", "ray")
+    content, arrays = pack(job, shares_arrays=True, copies_state=True)
+    trainer = import_extra("ray.train.tensorflow", "ray").TensorflowTrainer(
+        _on_replica,
+        train_loop_config={"content": content, "arrays": [ray.put(each) for each in arrays]},
+        scaling_config=train.ScalingConfig(
+            num_workers=replicas, use_gpu=ray.cluster_resources().get("GPU", 0) >= replicas
+        ),
+        run_config=train.RunConfig(storage_path=str(job.exchange), failure_config=train.FailureConfig(_MOST_DEATHS)),
+    )
+    try:
+        trainer.fit()
+    except train.TrainingFailedError as error:
+        raise WorkerError(f"The replicas failed {_MOST_DEATHS + 1} times. The last time: {error}") from error
+    outcome = min(job.errors(), default=job.exchange / _RESULT)
+    return read_reply(outcome.read_bytes())  # type: ignore[no-any-return]
+
+
+def _on_replica(config: Mapping[str, Any]) -> None:
+    import ray.train
+
+    os.environ.pop("TF_USE_LEGACY_KERAS", None)  # Ray sets it, and it would make `tf.keras` another library
+    from batchflow_lite.models.tf.replicas import join_machines
+
+    join_machines()
+    job: _Job = unpack(Parcel(config["content"], ray.get(list(config["arrays"]))))
+    if not job.exchange.is_dir():
+        raise FileNotFoundError(f"This machine cannot see {job.folder}. Give `checkpoint=` a folder that all share.")
+    if not job.errors():  # else another try would only fail again
+        job.run(ray.train.get_context().get_world_rank(), ray.train.get_context().get_world_size())
+
+
+@dataclass
+class _Job:
+    #: The pipeline, with no state and none of the models that it has made.
+    pipeline: Any
+    models: dict[str, bytes]
+    progress: bytes
+    options: dict[str, Any]
+    folder: Path
+    #: Where the replicas leave their result, or the error that stopped them.
+    exchange: Path
+
+    @classmethod
+    def of(cls, state: State, options: dict[str, Any], folder: Path, exchange: Path) -> _Job:
+        made = {name: state.model(name) for name in state.models.declarations}
+        built = {name: each for name, each in made.items() if not isinstance(each, FusableModel) or each.get_state()}  # type: ignore[attr-defined]
+        declarations = [
+            replace(each, shared=[]) if hasattr(each, "shared") else each  # type: ignore[call-arg]
+            for each in state.plan.declarations
+            if not isinstance(each, ModelDeclaration) or state.fixed(each.name, "A model's name") not in built
+        ]
+        steps = tuple(step for step in state.plan.steps if not isinstance(step, SaveModel))
+        plan = replace(state.plan, declarations=tuple(declarations), steps=steps, before=(), after=())
+        models = {name: archive.to_bytes("model", each, VOCABULARY) for name, each in built.items()}
+        progress = archive.to_bytes("checkpoint", take_progress(state) | {"models": {}}, VOCABULARY)
+        return cls(state.pipeline._with_plan(plan), models, progress, options, folder, exchange)
+
+    def errors(self) -> list[Path]:
+        return list(self.exchange.glob(f"{_ERROR}-*"))
+
+    def run(self, rank: int, replicas: int) -> None:
+        try:
+            state = self._train(is_first=rank == 0)
+        except Exception as error:
+            if type(error).__module__.startswith("tensorflow."):  # which is how another replica's death shows
+                raise
+            self._leave(f"{_ERROR}-{rank}", reply(functools.partial(_raise, error)))
+            deadline = time.monotonic() + _PATIENCE
+            while len(self.errors()) < replicas:
+                if time.monotonic() > deadline:  # the others wait for us, and only Ray can end them
+                    raise
+                time.sleep(0.1)
+        else:
+            if rank == 0:
+                self._leave(_RESULT, reply(lambda: archive.to_bytes("checkpoint", take_progress(state), VOCABULARY)))
+
+    def _train(self, is_first: bool) -> State:
+        state: State = self.pipeline._state
+        for name, content in self.models.items():
+            ImportModel(name, archive.from_bytes(content, "model", VOCABULARY)).declare(state)
+        restore_progress(state, archive.from_bytes(self.progress, "checkpoint", VOCABULARY))
+        options: dict[str, Any] = self.options | {"bar": is_first and self.options.get("bar")}
+        checkpoints = Checkpoints(
+            self.folder, options.get("checkpoint_every"), options.get("trust", False), [], is_first
+        )
+        Run(state, state.plan.steps, options, checkpoints=checkpoints).complete()
+        return state
+
+    def _leave(self, name: str, content: bytes) -> None:
+        with replacing(self.exchange / name) as draft:
+            draft.write_bytes(content)
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,109 @@
+"""Cross-validation of a template, in one call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, Unpack
+
+from batchflow_lite.config import Config
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.expressions import V
+from batchflow_lite.pipeline import Pipeline
+from batchflow_lite.pipeline.model_files import LoadModel, SaveModel
+from batchflow_lite.pipeline.model_store import InitModel
+from batchflow_lite.pipeline.options import RunOptions
+from batchflow_lite.pipeline.table_steps import FittedStep
+from batchflow_lite.pipeline.validation import training_steps
+from batchflow_lite.research.table import as_frame
+from batchflow_lite.research.trials import run_trials
+from batchflow_lite.rng import derive_seed
+
+_NEVER = 2**62
+
+
+def cross_validate(
+    template: Pipeline,
+    dataset: Dataset,
+    metrics: Any = "loss",
+    *,
+    n_splits: int = 5,
+    stratify: Any = None,
+    groups: Any = None,
+    prepare: Pipeline | None = None,
+    workers: int | None = None,
+    **options: Unpack[RunOptions],
+) -> Any:
+    """Train a template's model afresh on each fold, and score it on the rest. Return a DataFrame with a row for each.
+
+    Steps such as `standardize` are fitted on each fold's training part alone. The dataset is not changed.
+
+    Args:
+        template: A pipeline that trains one dynamic model.
+        dataset: The items to split.
+        metrics: What `validate_model` takes as its `metric`, or a list of them.
+        n_splits: With `stratify` and `groups`, as for `cv_split`.
+        stratify: A class for each item.
+        groups: A group for each item.
+        prepare: The steps for the items that are scored. By default, the template's own before `train_model`.
+        workers: How many folds run at once, in processes or with `target='ray'`.
+        options: Those of `run`. They shuffle, with the seed 0, unless told otherwise.
+    """
+    state, steps = (template << {})._state, training_steps(template._plan)
+    names = {state.fixed(step.name, "A model's name") for step in steps}
+    if len(names) != 1:
+        raise ValueError(f"Expected a template that trains one model, found {len(names)}.")
+    declaration = state.models.declarations.get(name := names.pop())
+    if not isinstance(declaration, LoadModel) and not (
+        isinstance(declaration, InitModel) and declaration.mode == "dynamic"
+    ):
+        raise ValueError(
+            f"Each fold needs a model of its own, or it would know its test items. Make {name!r} 'dynamic'."
+        )
+    plan = replace(
+        template._plan, steps=tuple(step for step in template._plan.steps if not isinstance(step, SaveModel))
+    )
+    if prepare is None:
+        first = next(number for number, step in enumerate(plan.steps) if steps[0] in step.walk())
+        prepare = template._with_plan(replace(plan, steps=plan.steps[:first], validations=(), intervals=(), after=()))
+
+    folds = dataset.copy().cv_split(n_splits=n_splits, stratify=stratify, groups=groups)
+    settings: dict[str, Any] = {"shuffle": True, **template._options, **options}
+    target, seed = settings.pop("target", None), settings.pop("seed", None) or 0
+    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
+    trial = functools.partial(_score_fold, template._with_plan(plan), prepare << {}, folds, name, listed, settings)
+    configs = [Config(fold=number, seed=derive_seed(seed, "fold", number)) for number in range(n_splits)]
+    rows = {}
+    with closing(run_trials(trial, configs, workers, target, None)) as outcomes:  # type: ignore[type-var]
+        for number, outcome in outcomes:
+            if outcome.error is not None:
+                raise outcome.error
+            rows[number] = [outcome.results]
+    return as_frame([rows[number] for number in range(n_splits)], range(n_splits)).rename_axis("fold")
+
+
+def _score_fold(
+    template: Pipeline,
+    prepare: Pipeline,
+    folds: Dataset,
+    name: str,
+    metrics: Sequence[Any],
+    options: Any,
+    config: Config,
+) -> Mapping[str, float]:
+    fold = folds.cv(config["fold"])
+    training, held_out = (_fitted(each, fold.train) for each in (template, prepare << template.config))
+    labels = {f"score {number}": each for number, each in enumerate(metrics)}
+    for variable, metric in labels.items():
+        training = training.init_variable(variable).validate_model(
+            name, held_out << fold.test, V(variable), metric=metric, maximize=True, restore_best=False, every=_NEVER
+        )
+    has_own_seed = not isinstance(options["shuffle"], bool)
+    trained = (training << fold.train).run(**options, seed=None if has_own_seed else config["seed"])
+    return {getattr(metric, "__name__", metric): trained.v(variable) for variable, metric in labels.items()}
+
+
+def _fitted(pipeline: Pipeline, dataset: Dataset) -> Pipeline:
+    return pipeline.fit(dataset) if any(isinstance(step, FittedStep) for step in pipeline._plan.walk()) else pipeline

@@ -1,0 +1,98 @@
+"""Running trials, here or in workers, each to a result or an error."""
+
+from __future__ import annotations
+
+import functools
+import random
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import as_completed
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchflow_lite.config import Config
+from batchflow_lite.errors import check_names
+from batchflow_lite.parallel.executor import Executor, most_workers
+
+Trial = Callable[[Config], Mapping[str, Any]]
+
+
+class Outcome(NamedTuple):
+    results: dict[str, Any]
+    seconds: float | None
+    error: BaseException | None
+
+
+def run_trials(
+    trial: Trial, configs: Sequence[Config], workers: int | None, target: str | None, time_limit: float | None
+) -> Iterator[tuple[int, Outcome]]:
+    """The number of each config with its outcome, as they end."""
+    check_names("target", [] if target is None else [target], ("serial", "processes", "mpc", "ray"))
+    if workers is not None and workers < 1:
+        raise ValueError(f"Expected at least one worker, found {workers}.")
+    if target == "serial" and time_limit is not None:
+        raise ValueError("A time limit needs a worker that can be stopped: give target='processes'.")
+    if target == "serial" or (target is None and workers in (None, 1) and time_limit is None):
+        yield from enumerate(_attempt(trial, config) for config in configs)
+    elif configs:
+        workers = workers or (1 if target is None else most_workers(target))
+        executor = Executor(target or "processes", min(workers, len(configs)), time_limit, copies_state=True)
+        attempt, tasks = functools.partial(_attempt, trial), {}
+        try:
+            tasks.update({executor.submit(attempt, config): number for number, config in enumerate(configs)})
+            for task in as_completed(tasks):
+                yield tasks[task], Outcome({}, None, task.exception()) if task.exception() else task.result()  # type: ignore[index]
+        finally:
+            for each in tasks:
+                each.drop()
+            executor.close()
+
+
+def _attempt(trial: Trial, config: Config) -> Outcome:
+    start = perf_counter()
+    try:
+        with _seeded(config["seed"]):
+            results = _plain_results(trial(config.copy()), config)
+    except (Exception, SystemExit) as error:
+        traceback.clear_frames(error.__traceback__)  # which would keep its models in memory
+        return Outcome({}, perf_counter() - start, error)
+    return Outcome(results, perf_counter() - start, None)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """A trial that uses the global generators must not depend on the trials before it either."""
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+
+
+def _plain_results(results: Any, config: Config) -> dict[str, Any]:
+    if not isinstance(results, Mapping):
+        raise TypeError(
+            f"A trial must return a dict of results, such as {{'accuracy': 0.9}}, not {type(results).__name__}."
+        )
+    flat = {str(name): _plain(name, value) for name, value in Config(results).flatten().items()}
+    given = config.flatten()
+    for name in flat.keys() & {*given, "seconds", "error"}:
+        if name not in given or not np.array_equal(flat.pop(name), given[name]):
+            raise ValueError(f"A result cannot be called {name!r}: the table has that column already.")
+    return flat
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(name, each) for each in value]
+    if hasattr(value, "__array__") and not (array := np.asarray(value)).dtype.hasobject:
+        return array if array.ndim else array.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise TypeError(f"Results are numbers, text, lists and arrays, but {name!r} holds a {type(value).__name__}.")

@@ -1,0 +1,155 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from batchflow_lite import B, Dataset, Pipeline
+from batchflow_lite.research import Domain, Research
+from batchflow_lite.research.fingerprints import fingerprint
+from tests.support import ROOT
+
+pytestmark = pytest.mark.timeout(120)
+
+
+def draw(config):
+    return {"own": np.random.default_rng(config["seed"]).random(), "global": np.random.random()}  # noqa: NPY002
+
+
+def test_results_depend_on_the_config_alone():
+    columns = ["a", "b", "seed", "own", "global"]
+    serial = Research(draw, Domain(a=[1, 2], b=["x", "y"])).run()[columns]
+    other = Research(draw, Domain(b=["y", "x"], a=[2, 1, 3])).run(workers=2)
+    assert serial.equals(other[other.a < 3].sort_values(["a", "b"]).reset_index()[columns])
+    assert serial.own.nunique() == serial["global"].nunique() == 4
+    assert not set(Research(draw, Domain(a=1, b="x"), seed=1).run().seed) & set(serial.seed)
+
+
+def test_a_trial_that_raises_hangs_or_dies_is_recorded_and_the_rest_go_on(tmp_path):
+    def trial(config):
+        if config["does"] == "hang":
+            time.sleep(600)
+        if config["does"] == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"count": 1 // (config["does"] != "raise"), "good": True, "curve": np.arange(3), "all": {"of": 0.5}}
+
+    research = Research(trial, Domain(does=["hang", "work", "die", "raise", "rest"]), tmp_path)
+    with pytest.warns(UserWarning, match="3 of 5 trials failed"):
+        results = research.run(workers=2, time_limit=2)
+    assert [str(each).partition(":")[0] for each in results.error[[0, 2, 3]]] == [
+        "TimeoutError",
+        "WorkerError",
+        "ZeroDivisionError",
+    ]
+    assert results.error[[1, 4]].isna().all()
+    assert [str(results[name].dtype) for name in ("count", "good", "all/of")] == ["Int64", "boolean", "float64"]
+    assert results.curve[1].tolist() == [0, 1, 2]
+    assert "in trial" in research.failures[3]
+
+
+def test_a_rerun_skips_what_succeeded(tmp_path):
+    calls = []
+
+    def trial(config):
+        calls.append(config["a"])
+        return {"b": 1 / (tmp_path / str(config["a"])).exists()}
+
+    (tmp_path / "1").touch()
+    with pytest.warns(UserWarning, match="1 of 2"):
+        Research(trial, Domain(a=[1, 2]), tmp_path).run()
+    (tmp_path / "2").touch(), (tmp_path / "3").touch()
+    assert Research(trial, Domain(a=[3, 2, 1]), tmp_path).run().b.tolist() == [1, 1, 1]
+    assert calls == [1, 2, 3, 2]
+
+
+def test_a_changed_trial_is_refused_unless_it_is_given_the_old_version(tmp_path):
+    first, second = (lambda config: {"b": 1}), (lambda config: {"b": 2})
+    Research(first, Domain(a=1), tmp_path).run()
+    with pytest.raises(ValueError, match=f"another trial function.*version='{fingerprint(first)}'"):
+        Research(second, Domain(a=[1, 2]), tmp_path).run()
+    assert Research(second, Domain(a=[1, 2]), tmp_path, version=fingerprint(first)).run().b.tolist() == [1, 2]
+
+
+SOURCE = """
+EPOCHS, LOG = 3, []
+SETTINGS = {"rate": 0.1}
+DATA = Dataset.from_arrays(x=np.arange(5))
+TEMPLATE = Pipeline().update(B.x, B.x * 7)
+class Helper:
+    def value(self):
+        return 11
+def helper():
+    return Helper().value() + 13
+def trial(config):
+    LOG.append(1)
+    return {"a": helper() * EPOCHS * SETTINGS["rate"] * len((DATA >> TEMPLATE).collect(B.x))}
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"),
+    [
+        ("def trial", "# a remark\n\n\ndef trial", False),
+        ("[]", "[1]", False),
+        *[(old, "4", True) for old in ("3", "0.1", "5", "7", "11", "13")],
+    ],
+)
+def test_the_fingerprint_covers_what_the_trial_uses(old, new, differs):
+    def of(source):
+        names = {"__name__": "__main__", "np": np, "B": B, "Dataset": Dataset, "Pipeline": Pipeline}
+        exec(source, names)
+        return fingerprint(names["trial"])
+
+    assert (of(SOURCE) != of(SOURCE.replace(old, new, 1))) == differs
+
+
+KILLED = """
+import os, signal, sys, time
+from batchflow_lite.research import Domain, Research
+def trial(config):
+    if config["a"] == 4 and not os.path.exists("killed"):
+        time.sleep(1)
+        open("killed", "w").close()
+        os.kill(os.getppid(), signal.SIGKILL)
+    if config["a"] >= 4 and not os.path.exists("again"):
+        time.sleep(60)
+    print(config["a"], file=open("done", "a"), flush=True)
+    return {"b": config["a"] ** 2}
+print(Research(trial, Domain(a=range(8)), "sweep").run(workers=2).b.tolist())
+"""
+
+
+def test_a_sweep_killed_halfway_finishes_without_repeating_a_trial(tmp_path):
+    def run():
+        return subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    assert run().returncode == -signal.SIGKILL
+    (tmp_path / "again").touch()
+    assert run().stdout == f"{[a**2 for a in range(8)]}\n"
+    assert sorted((tmp_path / "done").read_text().split()) == list("01234567")
+
+
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [(0.5, "must return a dict"), ({"a": 2}, "cannot be called 'a'"), ({"m": print}, "'m' holds")],
+)
+def test_bad_results(results, message):
+    with pytest.warns(UserWarning, match=message):
+        Research(lambda config: results, Domain(a=1)).run()
+
+
+def test_the_plot_has_a_line_of_means_for_each_value():
+    research = Research(lambda c: {"score": c["a"] * c["b"] + c["fold"]}, Domain(a=[1, 2], b=[1, 3], fold=[0, 2]))
+    research.run()
+    (axes,) = research.plot().axes
+    assert {line.get_label(): line.get_ydata().tolist() for line in axes.lines} == {"b = 1": [2, 3], "b = 3": [4, 7]}
+
+
+def test_results_of_version_1_load(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/files/version_1_research", tmp_path / "sweep")
+    results = Research(print, Domain(units=8, rate=0.5), folder, version="1").run()
+    assert (results.score[0], results.curve[0].tolist()) == (4.0, [0, 1])
