@@ -1,6 +1,8 @@
 """The comparisons. Each prints Markdown tables, with its ratios beside their targets."""
 
 import compileall
+import os
+import re
 import statistics
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from statistics import geometric_mean
 
 import batchflow_lite
 from benchmarks import cars
+from benchmarks.contenders.interfaces import CASES
 from benchmarks.contenders.loaders import BATCH_SIZE, ITEMS
 from benchmarks.timing import COLD_UNITS, measure, seconds
 from benchmarks.workloads import LARGE, SMALL, WORKLOADS
@@ -245,6 +248,20 @@ def ray():
     print(f"- with its start, Ray pays from a job of about {start / (1 - there / here):.0f} s")
 
 
+def interfaces():
+    print("\n| interface | peer | size | ours, ms | ratio | at a tenth | our growth | peak MiB | the peer's | target |")
+    print(f"|{' --- |' * 10}")
+    for title, (peer, size, target, _) in CASES.items():
+        if re.search(os.environ.get("ONLY", ""), title):
+            ours_tenth, _, theirs_tenth, _, ours, peak, theirs, their_peak = _printed(f"interfaces.measure({title!r})")
+            ratios = f"{theirs / ours:.2f}× | {theirs_tenth / ours_tenth:.2f}× | {ours / ours_tenth:.1f}"
+            verdict = f"{target}×{', missed' * (min(theirs / ours, theirs_tenth / ours_tenth) < target)}"
+            print(
+                f"| {title} | {peer} | {size:,} | {ours * 1e3:.4g} | {ratios} | {peak:.0f} | {their_peak:.0f} | {verdict} |",
+                flush=True,
+            )
+
+
 def imports():
     def cost(code):
         return statistics.median(seconds(subprocess.check_call, [sys.executable, "-c", code]) for _ in range(21))
@@ -273,6 +290,7 @@ SUITES = {
         command,
         sweep,
         ray,
+        interfaces,
         imports,
     )
 }
