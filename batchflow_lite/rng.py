@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+_MANY = 2**17
+
 
 class _Key:
     """Seeds a generator from a hash of its key, several times faster than `SeedSequence`."""
@@ -41,6 +43,18 @@ def _bit_generator() -> Any:
 def stream(seed: int, *key: int | str) -> np.random.Generator:
     """The generator for one use of a seed, such as `stream(seed, "order", epoch)`."""
     return np.random.Generator(_bit_generator()(_Key((seed, *key))))
+
+
+def permutation(random: np.random.Generator, count: int) -> np.ndarray:
+    """The numbers below `count` in a random order. Many are sorted by random keys, since a shuffle misses the cache."""
+    if count < _MANY:
+        return random.permutation(count)
+    keys, bits = random.bit_generator.random_raw(count), np.uint64(count.bit_length())
+    keys <<= bits
+    keys |= np.arange(count, dtype=np.uint64)
+    keys.sort()
+    keys &= (np.uint64(1) << bits) - np.uint64(1)
+    return np.asarray(keys.view(np.int64))
 
 
 def derive_seed(seed: int, *key: int | str) -> int:

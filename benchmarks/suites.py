@@ -255,9 +255,10 @@ def interfaces():
         if re.search(os.environ.get("ONLY", ""), title):
             ours_tenth, _, theirs_tenth, _, ours, peak, theirs, their_peak = _printed(f"interfaces.measure({title!r})")
             ratios = f"{theirs / ours:.2f}× | {theirs_tenth / ours_tenth:.2f}× | {ours / ours_tenth:.1f}"
+            peaks = f"{peak:.0f} | {their_peak:.0f}"
             verdict = f"{target}×{', missed' * (min(theirs / ours, theirs_tenth / ours_tenth) < target)}"
             print(
-                f"| {title} | {peer} | {size:,} | {ours * 1e3:.4g} | {ratios} | {peak:.0f} | {their_peak:.0f} | {verdict} |",
+                f"| {title} | {peer} | {size:,} | {ours * 1e3:.4g} | {ratios} | {peaks} | {verdict} |",
                 flush=True,
             )
 

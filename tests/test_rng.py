@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 
-from batchflow_lite.rng import stream
+from batchflow_lite.rng import permutation, stream
 
 
 def test_a_stream_depends_on_its_whole_key_and_nothing_else():
@@ -21,3 +21,9 @@ def test_a_stream_spawns_and_pickles():
     first, second = stream(0).spawn(2)
     assert first.random() != second.random()
     assert pickle.loads(pickle.dumps(stream(0))).random() == stream(0).random()
+
+
+def test_a_long_permutation_has_each_number_once_and_in_no_order():
+    order = permutation(stream(0), 200_000)
+    assert np.array_equal(np.sort(order), np.arange(200_000))
+    assert abs(np.corrcoef(order, np.arange(200_000))[0, 1]) < 0.01

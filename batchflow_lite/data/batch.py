@@ -14,12 +14,12 @@ import numpy as np
 
 from batchflow_lite.data.actions import action
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.rows import Named, join_rows
 from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
 from batchflow_lite.errors import check_names, unknown
 from batchflow_lite.parallel.turns import Absent
 from batchflow_lite.rng import fresh_seed, stream
+from batchflow_lite.rows import Named, join_rows
 from batchflow_lite.tables.options import FORMATS, is_table_path
 
 if TYPE_CHECKING:

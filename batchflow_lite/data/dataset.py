@@ -10,11 +10,11 @@ import numpy as np
 
 from batchflow_lite.data.batch import Batch, declared_for, refuse_reserved
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.rows import Named
 from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
 from batchflow_lite.errors import check_names, nearest
+from batchflow_lite.rows import Named
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline import Pipeline

@@ -29,6 +29,10 @@ _PARTS = {
 _LITTER = frozenset(("Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"))
 
 
+class _Distinct(list[str]):
+    """Ids that need no check for duplicates."""
+
+
 class FilesIndex(DatasetIndex):
     """The files that match a pattern, in sorted order: `FilesIndex(path='scans/*.png')`.
 
@@ -68,12 +72,16 @@ class FilesIndex(DatasetIndex):
         if path is None and index is None:
             raise TypeError("Give FilesIndex a pattern, as in FilesIndex(path='scans/*.png').")
         path = index if path is None else path
-        patterns = [path] if isinstance(path, str | os.PathLike) else path
-        found = list(dict.fromkeys(each for pattern in patterns for each in _match(pattern, dirs)))
-        names = _name(found, no_ext)
-        order = sorted(range(len(names)), key=names.__getitem__)
-        self._paths = [found[each] for each in order]
-        return np.array([names[each] for each in order])
+        patterns = [path] if isinstance(path, str | os.PathLike) else list(path)
+        found = [each for pattern in patterns for each in _match(pattern, dirs)]
+        named = _name(list(dict.fromkeys(found)) if len(patterns) > 1 else found, no_ext)
+        names = sorted(named)
+        self._paths = list(map(named.__getitem__, names))
+        return _Distinct(names)
+
+    def _read_ids(self, built: Any) -> Any:
+        is_checked = isinstance(built, _Distinct)
+        return (np.array(built, f"U{max(map(len, built))}"), None) if is_checked else super()._read_ids(built)
 
     @classmethod
     def concat(cls, *indices: Any) -> DatasetIndex:
@@ -133,17 +141,18 @@ def _entries(folder: str | Path, hidden: bool = False) -> list[os.DirEntry[str]]
         return [each for each in entries if each.name not in _LITTER and (hidden or each.name[0] != ".")]
 
 
-def _name(paths: Sequence[str], no_ext: bool) -> list[str]:
+def _name(paths: Sequence[str], no_ext: bool) -> dict[str, str]:
+    """The paths by their ids."""
     stems = [os.path.splitext(path)[0] for path in paths] if no_ext else paths  # noqa: PTH122
-    ids = [stem.rpartition(os.sep)[2] for stem in stems]
-    if len(set(ids)) < len(ids):
+    named = dict(zip([stem.rpartition(os.sep)[2] for stem in stems], paths, strict=True))
+    if len(named) < len(paths):
         shared = len(os.path.commonpath({path.rpartition(os.sep)[0] or os.sep for path in paths}).rstrip(os.sep)) + 1
         ids = [stem[shared:].replace(os.sep, "/") for stem in stems]
-        seen: dict[str, str] = {}
+        named = {}
         for each, path in zip(ids, paths, strict=True):
-            if seen.setdefault(each, path) != path:
-                raise ValueError(f"With no_ext=True, {seen[each]} and {path} have the same id. Narrow the pattern.")
-    return ids
+            if named.setdefault(each, path) != path:
+                raise ValueError(f"With no_ext=True, {named[each]} and {path} have the same id. Narrow the pattern.")
+    return named
 
 
 def scan_class_folders(

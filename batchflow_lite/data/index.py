@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,6 +24,8 @@ class DatasetIndex(Splittable):
     Subsets keep the subclass and its attributes.
     """
 
+    _lookup: dict[Any, int] | None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         built = self.build_index(*args, **kwargs)
         if isinstance(built, DatasetIndex):
@@ -32,15 +35,20 @@ class DatasetIndex(Splittable):
         self.numbers_rows = isinstance(built, int | np.integer) and not isinstance(built, bool)
         if self.numbers_rows and built < 0:
             raise ValueError(f"Expected a size of zero or more, found {built}.")
-        self._ids = _read_only(np.arange(built) if self.numbers_rows else _unique_ids(built))
+        ids, lookup = (np.arange(built), None) if self.numbers_rows else self._read_ids(built)
+        self._ids = _read_only(ids)
         self._become(None, self._ids if self.numbers_rows else np.arange(len(self._ids)))
+        self._lookup = lookup
+
+    def _read_ids(self, built: Any) -> tuple[np.ndarray, dict[Any, int] | None]:
+        return _unique_ids(built)
 
     def _become(self, root: DatasetIndex | None, positions: np.ndarray) -> None:
         self._root = root
         #: Where each item stands in `root`.
         self.positions = positions
         self._indices: np.ndarray | None = None
-        self._lookup: dict[Any, int] | None = None
+        self._lookup = None
         self._dataset: Dataset | None = None
         self._forget_parts()
 
@@ -103,7 +111,7 @@ class DatasetIndex(Splittable):
             return np.arange(len(self))[start : stop : ids.step]
         if isinstance(ids, tuple) or not isinstance(ids, Iterable) or isinstance(ids, str | bytes):
             return int(self._positions_of(_as_ids([ids]))[0])
-        return self._positions_of(_as_ids(ids))
+        return self._positions_of(ids if type(ids) is list and ids and type(ids[0]) is str else _as_ids(ids))
 
     def subset_by_pos(self, positions: Any) -> np.ndarray:
         """The ids at these positions."""
@@ -111,7 +119,7 @@ class DatasetIndex(Splittable):
 
     def create_subset(self, ids: Any) -> Self:
         """The index of these ids, in the order given."""
-        wanted = _unique_ids(ids.indices if isinstance(ids, DatasetIndex) else ids)
+        wanted, _ = _unique_ids(ids.indices if isinstance(ids, DatasetIndex) else ids)
         return self._subset_at(self._positions_of(wanted))
 
     def create_batch(self, index: Any, pos: bool = True, as_array: bool = False) -> Any:
@@ -162,7 +170,7 @@ class DatasetIndex(Splittable):
         return DatasetIndex(ids)
 
     def _subset_at(self, positions: np.ndarray) -> Self:
-        return self.at_root_positions(self.positions[positions])
+        return self.at_root_positions(positions if self._root is None else self.positions[positions])
 
     def _labels(self, labels: Any, option: str, beside: Iterable[Column] = ()) -> np.ndarray:
         """Labels are matched to items as a source's rows are; a part also takes one for each of its own items."""
@@ -176,16 +184,18 @@ class DatasetIndex(Splittable):
         own = DatasetIndex(self.indices if hasattr(labels, "iloc") and not self.root.numbers_rows else count)
         return Column(option, labels, own).take(own.positions)
 
-    def _positions_of(self, ids: np.ndarray) -> np.ndarray:
-        if self._root is None and self.numbers_rows and ids.dtype.kind in "iu":
+    def _positions_of(self, ids: Any) -> np.ndarray:
+        kind = "O" if isinstance(ids, list) else ids.dtype.kind
+        if self._root is None and self.numbers_rows and kind in "iu":
             found = np.where(ids < len(self), ids.astype(np.intp), -1)
         else:
             if self._lookup is None:
                 self._lookup = dict(zip(self.indices.tolist(), range(len(self)), strict=True))
-            comparable = ids.astype(self.indices.dtype) if ids.dtype.kind == self.indices.dtype.kind == "M" else ids
-            found = np.array([self._lookup.get(each, -1) for each in comparable.tolist()], np.intp)
+            keys = ids.astype(self.indices.dtype) if kind == self.indices.dtype.kind == "M" else ids
+            keys = keys if isinstance(keys, list) else keys.tolist()
+            found = np.fromiter(map(self._lookup.get, keys, itertools.repeat(-1)), np.intp, len(keys))
         if (found < 0).any():
-            raise UnknownNameError(f"The index has no item with id {ids[found < 0].tolist()[0]!r}.")
+            raise UnknownNameError(f"The index has no item with id {_as_ids(ids)[found < 0].tolist()[0]!r}.")
         return found
 
 
@@ -199,22 +209,24 @@ def _as_ids(ids: Any) -> np.ndarray:
     if len(kinds) > 1 or tuple in kinds:  # NumPy would turn 1 into '1', and tuples into a second axis
         numbers = all(issubclass(kind, int | np.integer) for kind in kinds)
         return np.fromiter(items, np.int64 if numbers else object, len(items))
-    return np.array(items)
+    return np.array(items, f"U{max(map(len, items))}" if kinds == {str} else None)  # NumPy finds the width slowly
 
 
-def _unique_ids(given: Any) -> np.ndarray:
-    ids = _as_ids(given)
+def _unique_ids(given: Any) -> tuple[np.ndarray, dict[Any, int] | None]:
+    """The ids, and the position of each if checking them has found that out."""
+    ids, lookup = _as_ids(given), None
     if ids.ndim != 1:
         raise ValueError(f"Expected a flat sequence of ids, found an array of shape {ids.shape}.")
     if ids.dtype.kind in "iu":
         ordered = np.sort(ids)
         repeated = ordered[1:][ordered[1:] == ordered[:-1]][:1].tolist()
     else:
-        seen: set[Any] = set()
-        repeated = [each for each in ids.tolist() if each in seen or seen.add(each)]  # type: ignore[func-returns-value]
+        keys = given if type(given) is list and ids.dtype.kind == "U" else ids.tolist()
+        lookup = dict(zip(keys, range(len(keys)), strict=True))
+        repeated = [each for at, each in enumerate(keys) if lookup[each] != at] if len(lookup) < len(keys) else []
     if repeated:
         raise ValueError(f"Ids must be unique, but the id {repeated[0]!r} is a duplicate.")
-    return ids
+    return ids, lookup
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

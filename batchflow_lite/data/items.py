@@ -12,10 +12,10 @@ import numpy as np
 from batchflow_lite.data.actions import action, wrapping
 from batchflow_lite.data.batch import AnyBatch, Batch, filled, index_of, item_random, random_of, set_component
 from batchflow_lite.data.per_item import PerItem, for_row
-from batchflow_lite.data.rows import stack_items
 from batchflow_lite.errors import check_names
 from batchflow_lite.parallel.turns import gated, refuse_turn
 from batchflow_lite.rng import fresh_seed, stream
+from batchflow_lite.rows import stack_items
 
 _TARGETS = {
     **dict.fromkeys(("for", "f"), "for"),

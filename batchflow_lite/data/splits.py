@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.rng import read_shuffle, stream
+from batchflow_lite.rng import permutation, read_shuffle, stream
 
 _DEFAULT_SEED = 0
 _ROUNDING = 1e-9
@@ -52,11 +52,13 @@ class Splittable(ABC):
         """
         sizes = _part_sizes(shares, len(self))[::-1]  # BatchFlow's order: validation, test, train
         order, classes, members = self._arrange(shuffle, stratify, groups)
-        part = _assign(sizes, classes, members)
+        if classes is None and members is None:
+            parts = np.split(order, np.cumsum(sizes[:-1]))
+        else:
+            part = _assign(sizes, classes, members)
+            parts = [order[part == number] for number in range(len(sizes))]
         self._forget_parts()
-        self.validation, self.test, self.train = (
-            self._subset_at(order[part == number]) if size else None for number, size in enumerate(sizes)
-        )
+        self.validation, self.test, self.train = (self._subset_at(each) if len(each) else None for each in parts)
         return self
 
     def cv_split(
@@ -104,9 +106,8 @@ class Splittable(ABC):
     ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
         """The order of the items, and their class and group numbers in that order."""
         shuffled, seed = read_shuffle(shuffle)
-        order = np.arange(len(self))
-        if shuffled:
-            stream(_DEFAULT_SEED if seed is None else seed, "split").shuffle(order)
+        random = stream(_DEFAULT_SEED if seed is None else seed, "split")
+        order = permutation(random, len(self)) if shuffled else np.arange(len(self))
         classes = None if stratify is None else _number(self._labels(stratify, "stratify")[order])
         members = None if groups is None else _number(self._labels(groups, "groups")[order])
         return order, classes, members
@@ -171,7 +172,7 @@ def _assign_groups(sizes: Sequence[int], classes: np.ndarray | None, members: np
 
 def _depth_in_class(classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """How far through its class each unit lies, from 0 to 1. Sorting by it interleaves the classes evenly."""
-    order = np.argsort(classes, kind="stable")
+    order = np.argsort(classes.astype(np.min_scalar_type(classes.max())), kind="stable")  # a radix sort, if few
     totals = np.bincount(classes, weights)
     before_class = (np.cumsum(totals) - totals)[classes[order]]
     depth = np.empty(len(classes))

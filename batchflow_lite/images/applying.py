@@ -12,8 +12,8 @@ import numpy as np
 from batchflow_lite.data.batch import AnyBatch, Batch, as_names, random_of, set_component
 from batchflow_lite.data.items import choose
 from batchflow_lite.data.per_item import PerItem
-from batchflow_lite.data.rows import stack_items
 from batchflow_lite.errors import ItemError, check_names
+from batchflow_lite.rows import stack_items
 
 _END = 1 - 1e-9
 #: How far across and down its room a box stands.

@@ -14,13 +14,13 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import as_names, index_of, set_component
 from batchflow_lite.data.files import IMAGE_SUFFIXES, FilesIndex
 from batchflow_lite.data.items import map_rows
-from batchflow_lite.data.rows import as_objects, stack_items
 from batchflow_lite.display.plots import plot_images
 from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.images.applying import images_in, is_mask, shapes
 from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
 from batchflow_lite.images.moving import Moving
 from batchflow_lite.images.painting import Painting
+from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.storage.files import replacing
 
 _NEARLY_EQUAL = 0.03

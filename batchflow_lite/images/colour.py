@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import cv2
 import numpy as np
+from PIL import Image
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+from batchflow_lite.images.files import as_pillow
+from batchflow_lite.images.geometry import each_image
+
+_LUMA = np.array([0.299, 0.587, 0.114])
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 #: Noise takes floats a little past 1. Far past it, they are on another scale.
 _MOST_FLOAT = 4
@@ -51,36 +56,51 @@ def as_type_of(images: np.ndarray, values: np.ndarray) -> np.ndarray:
     return values.astype(images.dtype, copy=False)
 
 
-def grey(images: np.ndarray) -> np.ndarray:
-    """One channel of brightness, as floats."""
-    if images.shape[3] < 3:
-        return images[..., :1].astype(np.float32)
-    return np.asarray(images[..., :3].reshape(-1, 3).astype(np.float32) @ _LUMA).reshape(*images.shape[:3], 1)
+def _saturate(image: np.ndarray, factor: float) -> np.ndarray:
+    return cv2.transform(image, factor * np.eye(3) + (1 - factor) * _LUMA) if image.shape[2:] == (3,) else image
 
 
-def _smoothed(images: np.ndarray) -> np.ndarray:
-    return np.stack([cv2.filter2D(image, -1, _SMOOTHING) for image in images]).reshape(images.shape)
+def _contrast(image: np.ndarray, factor: float) -> np.ndarray:
+    means = cv2.mean(image)
+    middle = float(_LUMA @ means[:3]) if image.shape[2:] == (3,) else means[0]
+    return cv2.addWeighted(image, factor, image, 0, (1 - factor) * middle)
 
 
-#: For each letter of `enhance`, the picture that a factor of 0 gives.
-DULL_FORMS: dict[str, Any] = {
-    "h": grey,
-    "c": lambda images: grey(images).mean((1, 2), keepdims=True),
-    "b": lambda images: np.float32(0),
-    "s": _smoothed,
+#: For each letter of `enhance`, its function of an image and a factor.
+ENHANCEMENTS: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
+    "h": _saturate,
+    "c": _contrast,
+    "b": lambda image, factor: cv2.addWeighted(image, factor, image, 0, 0),
+    "s": lambda image, factor: cv2.addWeighted(image, factor, cv2.filter2D(image, -1, _SMOOTHING), 1 - factor, 0),
 }
 
 
 def enhance(images: np.ndarray, layout: str, factors: np.ndarray) -> np.ndarray:
-    white, result = white_of(images), images.astype(np.float32)
-    colours = result[..., : -1 if images.shape[3] in (2, 4) else None]  # without alpha
-    for letter, factor in zip(layout, factors.T.astype(np.float32), strict=True):
-        dull = DULL_FORMS[letter](colours)
-        colours -= dull
-        colours *= factor[:, None, None, None]
-        colours += dull
-        colours.clip(0, white, out=colours)
-    return as_type_of(images, result)
+    white, colours = white_of(images), images.shape[3] - (images.shape[3] in (2, 4))  # without alpha
+
+    def enhance_one(number: int, image: np.ndarray, result: np.ndarray) -> None:
+        for letter, factor in zip(layout, factors[number].tolist(), strict=True):
+            image = ENHANCEMENTS[letter](image, factor)
+            image = image if image.dtype.kind == "u" else image.clip(0, white)  # OpenCV clips those itself
+        result[...] = image.reshape(result.shape)
+
+    enhanced = each_image(enhance_one, np.ascontiguousarray(images[..., :colours]), images.shape[1:3])
+    return enhanced if colours == images.shape[3] else np.concatenate([enhanced, images[..., colours:]], 3)
+
+
+def clip(images: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    # As whole lines, for which NumPy has vector instructions.
+    low, high = (as_type_of(images, each + np.zeros(images.shape[2:])) for each in (low, high))
+    clipped: np.ndarray = np.maximum(images, low)
+    return np.minimum(clipped, high, out=clipped)
+
+
+def convert(images: np.ndarray, mode: str) -> np.ndarray:
+    """To one of Pillow's modes, with all the images as one tall one."""
+    tall = images.reshape(-1, *images.shape[2:])
+    if mode == "L" and images.shape[3] == 3:
+        return np.reshape(cv2.cvtColor(tall, cv2.COLOR_RGB2GRAY), (*images.shape[:3], 1))
+    return np.array(as_pillow(tall).convert(mode, dither=Image.Dither.NONE)).reshape(*images.shape[:3], -1)
 
 
 def fill_boxes(images: np.ndarray, corners: np.ndarray, sizes: np.ndarray, colours: np.ndarray) -> np.ndarray:

@@ -15,13 +15,15 @@ _MOST_CHANNELS = 4
 _BORDERS = {"const": "constant", "wrap": "wrap", "reflect": "reflect", "edge": "edge"}
 
 
-def _each(write: Callable[[int, Any, Any], Any], images: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def each_image(write: Callable[[int, Any, Any], Any], images: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Call `write(number, image, result)` for each, also for types and channels that OpenCV does not take."""
     if images.dtype not in _OPENCV_TYPES:
-        results = _each(write, images.astype(np.float64), shape)
+        results = each_image(write, images.astype(np.float64), shape)
         return (results if images.dtype.kind == "f" else np.rint(results)).astype(images.dtype)
     if images.shape[3] > _MOST_CHANNELS:
-        return np.concatenate([_each(write, each.copy(), shape) for each in np.split(images, images.shape[3], 3)], 3)
+        return np.concatenate(
+            [each_image(write, each.copy(), shape) for each in np.split(images, images.shape[3], 3)], 3
+        )
     results = np.empty((len(images), *shape, images.shape[3]), images.dtype)
     for number, (image, result) in enumerate(zip(images, results, strict=True)):
         write(number, image, result)
@@ -43,7 +45,7 @@ def resize(images: np.ndarray, shape: tuple[int, int], nearest: bool) -> np.ndar
         else:
             cv2.resize(cv2.resize(image, between), size, result, interpolation=cv2.INTER_AREA)
 
-    return _each(resize_one, images, shape)
+    return each_image(resize_one, images, shape)
 
 
 def pad(images: np.ndarray, margins: Any, fill: Any, mode: str = "const") -> np.ndarray:
@@ -98,7 +100,9 @@ def _sampling(nearest: bool, fill: Any) -> tuple[int, int, tuple[float, ...]]:
 def warp(images: np.ndarray, matrices: np.ndarray, shape: tuple[int, int], nearest: bool, fill: Any) -> np.ndarray:
     """Each image under its own 2 × 3 matrix, which takes a pixel's (x, y, 1) to its new place."""
     how = _sampling(nearest, fill)
-    return _each(lambda n, image, result: cv2.warpAffine(image, matrices[n], shape[::-1], result, *how), images, shape)
+    return each_image(
+        lambda n, image, result: cv2.warpAffine(image, matrices[n], shape[::-1], result, *how), images, shape
+    )
 
 
 def about(linear: np.ndarray, centres: np.ndarray, moved_to: np.ndarray) -> np.ndarray:
@@ -122,7 +126,7 @@ def deform(images: np.ndarray, displacement: Callable[[int], np.ndarray], neares
     def deform_one(number: int, image: np.ndarray, result: np.ndarray) -> None:
         cv2.remap(image, grid + displacement(number), None, interpolation, result, border, colour)
 
-    return _each(deform_one, images, (rows, columns))
+    return each_image(deform_one, images, (rows, columns))
 
 
 def smooth_noise(random: np.random.Generator, shape: tuple[int, int], sigma: float, size: float) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import ImageFilter
 
 from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import Batch, random_of
@@ -15,6 +15,7 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.images import colour
 from batchflow_lite.images.applying import Part, apply, numbers, placer, shapes
 from batchflow_lite.images.files import as_pillow
+from batchflow_lite.parallel.pools import map_items
 from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.samplers import Sampler
 
@@ -121,13 +122,8 @@ class Painting(Batch):
     @action(pure=True)
     def clip(self, low: Any = 0, high: Any = 255, *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
         """Keep values from `low` to `high`."""
-        limits = self._constant(low, "low"), self._constant(high, "high")
-
-        def clipped(part: Part) -> np.ndarray:
-            least, most = (colour.as_type_of(part.images, limit(part)) for limit in limits)
-            return np.asarray(np.minimum(np.maximum(part.images, least), most))
-
-        return apply(self, clipped, src, dst, p)
+        least, most = self._constant(low, "low"), self._constant(high, "high")
+        return apply(self, lambda part: colour.clip(part.images, least(part), most(part)), src, dst, p)
 
     @action(pure=True)
     def invert(self, channels: Any = "all", *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
@@ -157,20 +153,14 @@ class Painting(Batch):
         self, layout: str = "hcbs", factor: Any = 1, *, src: Any = None, dst: Any = None, p: Any = None
     ) -> Self:
         """Scale saturation (`h`), contrast (`c`), brightness (`b`) and sharpness (`s`), by a factor for each letter."""
-        check_names("letter of the layout", layout, colour.DULL_FORMS)
+        check_names("letter of the layout", layout, colour.ENHANCEMENTS)
         factors = numbers(self, factor, "factor", len(layout))
         return apply(self, lambda part: colour.enhance(part.images, layout, factors[part.rows]), src, dst, p)
 
     @action(pure=True)
     def pil_convert(self, mode: str = "L", *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
         """Convert 8-bit images to one of Pillow's modes, such as `'L'` for grey, `'RGB'` or `'HSV'`."""
-
-        def converted(part: Part) -> np.ndarray:
-            images = _eight_bits(part)
-            tall = as_pillow(images.reshape(-1, *images.shape[2:]))
-            return np.array(tall.convert(mode, dither=Image.Dither.NONE)).reshape(*images.shape[:3], -1)
-
-        return apply(self, converted, src, dst, p)
+        return apply(self, lambda part: colour.convert(_eight_bits(part), mode), src, dst, p)
 
     @action(pure=True)
     def filter(self, mode: str, *args: Any, src: Any = None, dst: Any = None, p: Any = None, **kwargs: Any) -> Self:
@@ -180,7 +170,7 @@ class Painting(Batch):
         def filtered(part: Part) -> np.ndarray:
             calls = (call_for(row, (), {}, args, kwargs) for row in part.rows)
             filters = (getattr(ImageFilter, mode)(*call.args, **call.kwargs) for call in calls)
-            results = [as_pillow(image).filter(own) for image, own in zip(_eight_bits(part), filters, strict=True)]
+            results = map_items(_filter_one, list(zip(_eight_bits(part), filters, strict=True)), "threads", None)
             return np.array(results).reshape(part.images.shape)
 
         return apply(self, filtered, src, dst, p)
@@ -203,6 +193,10 @@ class Painting(Batch):
             return lambda part: noise(size=part.images.shape)
         deviations = self._constant(noise, "noise")
         return lambda part: random.standard_normal(part.images.shape, np.float32) * np.float32(deviations(part)) + mean
+
+
+def _filter_one(pair: tuple[np.ndarray, Any]) -> np.ndarray:
+    return np.asarray(as_pillow(pair[0]).filter(pair[1]))
 
 
 def _eight_bits(part: Part) -> np.ndarray:

@@ -9,10 +9,10 @@ import numpy as np
 
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.rows import join_rows
 from batchflow_lite.expressions.tree import Expression, describe
 from batchflow_lite.models.protocol import group
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
+from batchflow_lite.rows import join_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)

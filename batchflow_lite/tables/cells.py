@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import re
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 from batchflow_lite.tables.options import ReadOptions
 from batchflow_lite.tables.values import NO_VALUE
 
+_TRIED_FIRST = 16
 _NO_VALUE = f"(?i)^({'|'.join(NO_VALUE)})$"
 _SPACES = "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE} "
 _GROUPING = "[.,'\N{RIGHT SINGLE QUOTATION MARK}" + _SPACES + "]"
@@ -42,11 +44,10 @@ DATE_ORDERS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (
 class Cells:
     """A chunk of a column of text. Each distinct value is looked at once."""
 
-    def __init__(self, column: Any, options: ReadOptions) -> None:
-        if pa.types.is_dictionary(column.type):  # Arrow cannot decode those of Polars as they are
-            column = column.dictionary.cast(pa.large_string()).take(column.indices)
-        encoded = pc.dictionary_encode(pc.fill_null(column.cast(pa.large_string()), ""))
-        self._options = options
+    def __init__(self, column: Any, options: ReadOptions, forms: Any = None) -> None:
+        """With `forms`, it is those that are looked at, each in place of its row's value."""
+        self._column, self._options = _as_text(column), options
+        encoded = pc.dictionary_encode(self._column if forms is None else forms)
         #: Which of the `values` each row has.
         self.codes: np.ndarray = encoded.indices.to_numpy()
         self.values = pc.utf8_trim_whitespace(encoded.dictionary)
@@ -57,12 +58,16 @@ class Cells:
 
     def count(self, chosen: np.ndarray) -> int:
         """The number of rows whose value is among the `chosen`."""
-        return int(chosen[self.codes].sum()) if chosen.any() else 0
+        return int(self._rows_of_each[chosen].sum())
+
+    @functools.cached_property
+    def _rows_of_each(self) -> np.ndarray:
+        return np.bincount(self.codes, minlength=len(self.values))
 
     def first(self, chosen: np.ndarray) -> tuple[int, str]:
         """The first such row, and its value."""
-        row = int(chosen[self.codes].argmax())
-        return row, self.values[int(self.codes[row])].as_py()
+        row = int((self.codes == chosen.argmax()).argmax())  # values are numbered as they first appear
+        return row, self._column[row].as_py().strip()
 
     def are_missing(self) -> np.ndarray:
         missing = self.is_blank | self.matching(_NO_VALUE)
@@ -104,6 +109,46 @@ class Cells:
         values = np.array(self.values.to_pylist(), object)
         values[self.is_blank] = None
         return np.asarray(values[self.codes])
+
+
+def _as_text(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):  # Arrow cannot decode those of Polars as they are
+        column = column.dictionary.cast(pa.large_string()).take(column.indices)
+    return pc.fill_null(column.cast(pa.large_string()), "")
+
+
+def plain_numbers(column: Any, options: ReadOptions, dtype: Any = np.float64) -> np.ndarray | None:
+    """The column as numbers, if it holds only blanks and numbers in Python's form, and no option bears on them."""
+    if options.strip or options.thousands or options.missing or options.date_format or options.decimal_mark != ".":
+        return None
+    column, kind = _as_text(column), pa.from_numpy_dtype(dtype)
+    is_blank = pc.equal(pc.binary_length(column), 0)
+    column = pc.if_else(is_blank, None, column) if is_blank.true_count else column
+    try:
+        column[:_TRIED_FIRST].cast(kind)  # a cast that fails goes on to the end
+        return np.asarray(column.cast(kind).to_numpy(zero_copy_only=False))
+    except pa.ArrowInvalid:
+        return None
+
+
+def forms_of(column: Any) -> Any:
+    """Plain numbers with each digit made a 1, but for a zero at the start or the end.
+
+    The patterns tell no more than that, and a million numbers have only some dozens of forms.
+    """
+    column = _as_text(column)
+    _, ends, content = column.buffers()
+    ends = np.frombuffer(ends, np.int64)[column.offset : column.offset + len(column) + 1]
+    characters = np.frombuffer(content or b"", np.uint8)[: ends[-1]]
+    if not len(characters):
+        return column
+    is_digit = characters - np.uint8(ord("0")) < 10
+    forms = characters + is_digit * (np.uint8(ord("1")) - characters)
+    starts = np.minimum(ends[:-1], len(forms) - 1)
+    starts = np.minimum(starts + ~is_digit[starts], len(forms) - 1)  # past a sign
+    for places in (starts, np.maximum(ends[1:] - 1, 0)):
+        forms[places[characters[places] == ord("0")]] = ord("0")
+    return pa.LargeStringArray.from_buffers(len(column), pa.py_buffer(ends), pa.py_buffer(forms))
 
 
 def as_floats(numerals: Any, is_number: np.ndarray) -> np.ndarray:

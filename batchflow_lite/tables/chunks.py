@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchflow_lite.errors import TableError
+from batchflow_lite.parallel.pools import map_items
 from batchflow_lite.tables import grids
+from batchflow_lite.tables.blocks import plain_blocks
 from batchflow_lite.tables.options import ReadOptions, format_of
 
 _CHUNK_CELLS = 250_000
+_FEW_ROWS = 4096
 
 
 class Chunk(NamedTuple):
@@ -30,6 +35,12 @@ class Chunk(NamedTuple):
     #: The columns whose cells are text that may stand for numbers or dates.
     untyped: frozenset[str] = frozenset()
     delimiter: str | None = None
+
+    def for_columns(self, function: Callable[[Chunk, str], Any], names: Iterable[str]) -> dict[str, Any]:
+        """`function(chunk, name)` for each name, in threads if there are enough rows."""
+        call, names = functools.partial(function, self), list(names)
+        results = map_items(call, names, "threads", None) if len(self.rows) > _FEW_ROWS else map(call, names)
+        return dict(zip(names, results, strict=True))
 
 
 def find_files(source: Any) -> list[Path] | None:
@@ -110,7 +121,7 @@ def _parquet_chunks(path: Path, fmt: str, options: ReadOptions) -> Iterator[Chun
             wanted = [name for name in names if options.columns is None or name.strip() in options.columns]
             wanted = names if len(wanted) < len(options.columns or ()) else wanted  # so that a slip gets its hint
             rows = max(1024, 8 * _CHUNK_CELLS // max(len(wanted), 1))
-            yield from _arrow_chunks(str(path), file.iter_batches(rows, columns=wanted, use_threads=False))
+            yield from _arrow_chunks(str(path), file.iter_batches(rows, columns=wanted, use_threads=True))
     except pa.ArrowInvalid as error:
         raise TableError(f"{path} cannot be read as Parquet: {error}") from error
 
@@ -119,6 +130,18 @@ def _grid_chunks(path: Path, fmt: str, options: ReadOptions) -> Iterator[Chunk]:
     delimiter = None if fmt == "xlsx" else grids.find_delimiter(path, fmt, options)
     every_row = grids.xlsx_rows(path, options) if delimiter is None else grids.csv_rows(path, delimiter, options)
     names, rows = grids.split_header(every_row, path, options, pads=fmt == "xlsx")
+    is_plain = all(names) and len(names) > 1 and not (options.encoding or options.skip_rows or options.skip_footer)
+    if delimiter is not None and delimiter.isascii() and is_plain and (first := next(rows, None)):
+        line = first[0]
+        for block in plain_blocks(path, delimiter, names, line):
+            if block is None:
+                break
+            count = len(block[names[0]])
+            yield Chunk(str(path), np.arange(line, line + count), block, frozenset(block), delimiter)
+            line += count
+        else:
+            return
+        rows = itertools.dropwhile(lambda row: row[0] < line, itertools.chain([first], rows))
     while True:
         numbers, cells = [], []
         for number, row in itertools.islice(rows, max(256, _CHUNK_CELLS // len(names))):
@@ -138,15 +161,28 @@ def _jsonl_chunks(path: Path, fmt: str, options: ReadOptions) -> Iterator[Chunk]
         columns, untyped = {}, set()
         for key in dict.fromkeys(itertools.chain.from_iterable(records)):
             values = [record.get(key) for record in records]
-            if any(isinstance(value, list | dict) for value in values):
+            kinds = set(map(type, values))
+            if kinds & {list, dict}:
                 try:
                     columns[key.strip()] = pa.array(values)
                 except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
                     raise TableError(f"{path}, column {key!r}: its values are of different kinds. {error}") from error
             else:
-                columns[key.strip()] = pa.array([grids.as_cell(value, options) for value in values], pa.string())
+                columns[key.strip()] = _as_cells(values, kinds, key.strip() in options.types, options)
                 untyped.add(key.strip())
         yield Chunk(str(path), np.array([number for number, _ in part]), columns, frozenset(untyped))
+
+
+def _as_cells(values: list[Any], kinds: set[type], is_stated: bool, options: ReadOptions) -> Any:
+    if kinds <= {str, type(None)}:
+        return pc.fill_null(pa.array(values, pa.string()), "")
+    if kinds <= {float, type(None)} and options.decimal_mark == "." and not is_stated:
+        # With an exponent, as `as_cell` gives the doubtful ones, so that none is taken for a whole or grouped number.
+        texts = pa.array(values, pa.float64()).cast(pa.string())
+        marked = pc.binary_join_element_wise(texts, "e0", "")
+        return pc.fill_null(pc.if_else(pc.match_substring_regex(texts, "[en]"), texts, marked), "")
+    cells = map(str, values) if kinds == {int} else (grids.as_cell(value, options) for value in values)
+    return pa.array(list(cells), pa.string())
 
 
 def _record(path: Path, number: int, line: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchflow_lite.errors import TableError
+from batchflow_lite.rows import join_rows
 from batchflow_lite.tables.chunks import Chunk, file_chunks, find_files, memory_chunks
 from batchflow_lite.tables.mapped import cached
 from batchflow_lite.tables.options import ReadOptions, format_of
@@ -46,7 +47,7 @@ def read_table(source: Any, options: ReadOptions) -> Table:
     else:
         chunks = list(memory_chunks(source) if paths is None else file_chunks(paths, options))
         pieces = list(_convert(lambda: chunks, options, name, sources))
-        columns = {key: _join([piece[key] for piece in pieces]) for key in pieces[0]}
+        columns = {key: join_rows([piece[key] for piece in pieces]) for key in pieces[0]}
     places = columns.pop(_PLACES)
     if not len(places):
         raise TableError(f"Every row of {name} has a missing value in the `dropna` columns.")
@@ -59,25 +60,21 @@ def _convert(
     converters = survey(chunks(), options, name)
     required = list(converters) * options.dropna if isinstance(options.dropna, bool) else options.dropna
     numbers = {source: number for number, source in enumerate(sources)}
+
+    def convert(chunk: Chunk, key: str) -> np.ndarray:
+        try:
+            is_absent = key not in chunk.columns  # a JSON key that none of these lines has
+            return converters[key](pa.nulls(len(chunk.rows), pa.string()) if is_absent else chunk.columns[key])
+        except pa.ArrowException as error:
+            raise TableError(f"{chunk.source}, column {key!r}: {error}") from error
+
     for chunk in chunks():
-        absent = pa.nulls(len(chunk.rows), pa.string())  # a JSON key that none of these lines has
-        columns = {}
-        for key, convert in converters.items():
-            try:
-                columns[key] = convert(chunk.columns.get(key, absent))
-            except pa.ArrowException as error:
-                raise TableError(f"{chunk.source}, column {key!r}: {error}") from error
+        columns = chunk.for_columns(convert, converters)
         columns[_PLACES] = chunk.rows + (numbers[chunk.source] << _ROW_BITS)
         if required:
             kept = ~np.any([are_missing(columns[key]).reshape(len(chunk.rows), -1).any(1) for key in required], 0)
             columns = {key: values[kept] for key, values in columns.items()}
         yield columns
-
-
-def _join(pieces: list[np.ndarray]) -> np.ndarray:
-    if all(piece.shape[1:] == pieces[0].shape[1:] for piece in pieces):
-        return np.concatenate(pieces)
-    return np.fromiter((row for piece in pieces for row in piece), object)
 
 
 def _size(path: Path, options: ReadOptions) -> int:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from batchflow_lite.errors import TableError, check_names
 from batchflow_lite.tables import cells as patterns
-from batchflow_lite.tables.cells import DATE_ORDERS, Cells, as_floats
+from batchflow_lite.tables.cells import DATE_ORDERS, Cells, as_floats, forms_of, plain_numbers
 from batchflow_lite.tables.chunks import Chunk
 from batchflow_lite.tables.options import ReadOptions
 from batchflow_lite.tables.remedies import MOST_LISTED, remedy_for
@@ -30,8 +30,8 @@ def survey(chunks: Iterable[Chunk], options: ReadOptions, source: str) -> dict[s
     rows, last = 0, None
     for last in chunks:
         rows += len(last.rows)
-        for name, column in last.columns.items():
-            columns.setdefault(name, ColumnSurvey(name, options)).add(column, last)
+        columns |= {name: ColumnSurvey(name, options) for name in last.columns if name not in columns}
+        last.for_columns(lambda chunk, name: columns[name].add(chunk.columns[name], chunk), last.columns)
     if last is None:
         raise TableError(f"{source} has no rows of data.")
     wanted = list(columns if options.columns is None else options.columns)
@@ -76,7 +76,8 @@ class ColumnSurvey:
     def add(self, column: Any, chunk: Chunk) -> None:
         self._first_row = self._first_row or int(chunk.rows[0])
         if self.name in chunk.untyped or (self._stated is not None and _is_text(column)):
-            self._add_text(Cells(column, self._options), chunk)
+            numbers = None if self._stated is not None else plain_numbers(column, self._options)
+            self._add_text(Cells(column, self._options, None if numbers is None else forms_of(column)), chunk, numbers)
             return
         dtype = np.dtype(object) if _is_text(column) else _typed(column, self._options).dtype
         if self._dtype is not None and (self._dtype.kind in "fiub") != (dtype.kind in "fiub"):
@@ -84,7 +85,7 @@ class ColumnSurvey:
         self._dtype = dtype if self._dtype is None else np.result_type(self._dtype, dtype)
         self.counts["typed"] += len(column)
 
-    def _add_text(self, cells: Cells, chunk: Chunk) -> None:
+    def _add_text(self, cells: Cells, chunk: Chunk, numbers: np.ndarray | None) -> None:
         numerals, is_number = cells.numerals()
         filled = ~cells.are_missing()
         is_number, is_integer = is_number & filled, cells.matching(patterns.INTEGER, numerals)
@@ -100,7 +101,8 @@ class ColumnSurvey:
                 "decimal point": is_number & ~is_integer & ~grouped,
                 "over a thousand": is_integer & cells.matching(r"\d{4}"),
             }
-            numbers = np.nan_to_num(as_floats(numerals, is_number)[cells.codes], posinf=0, neginf=0)
+            numbers = as_floats(numerals, is_number)[cells.codes] if numbers is None else numbers
+            numbers = numbers if np.isfinite(numbers).all() else np.nan_to_num(numbers, posinf=0, neginf=0)
             self.total, self.last = self.total + float(numbers.sum()), float(numbers[-1])
         if kinds["not number"].any() or self._stated is not None:
             is_date, is_truth = cells.matching(patterns.DATE) & filled, cells.matching(patterns.TRUTH)
@@ -156,7 +158,13 @@ class ColumnSurvey:
         if stated is None and (counts["code"] or (counts["long"] and has_gaps)) and not counts["fraction"]:
             return lambda column: Cells(column, options).texts()
         dtype = np.dtype(np.float64 if counts["fraction"] else np.int64) if stated is None else stated
-        return lambda column: Cells(column, options).numbers(np.float64 if has_gaps and dtype.kind != "f" else dtype)
+        dtype = np.dtype(np.float64) if has_gaps and dtype.kind != "f" else dtype
+
+        def as_numbers(column: Any) -> np.ndarray:
+            plain = plain_numbers(column, options, dtype)
+            return Cells(column, options).numbers(dtype) if plain is None else plain
+
+        return as_numbers
 
     def _guess(self) -> str:
         """The NumPy kind of most of the values."""
@@ -241,6 +249,10 @@ def _typed(column: Any, options: ReadOptions) -> np.ndarray:
     values: np.ndarray = column.to_numpy(zero_copy_only=False)
     if pa.types.is_nested(kind) and not column.null_count and len({np.shape(each) for each in values}) == 1:
         values = np.array(values.tolist())
-    if values.dtype.kind in "fiu" and (is_missing := np.isin(values, options.missing_numbers)).any():
+    if (
+        options.missing
+        and values.dtype.kind in "fiu"
+        and (is_missing := np.isin(values, options.missing_numbers)).any()
+    ):
         values = np.where(is_missing, np.nan, values)
     return values.astype("datetime64[us]") if values.dtype.kind == "M" else values

@@ -3,11 +3,14 @@
 A case takes a size, and gives our call and the peer's. It is timed at a tenth of its size, and at its size.
 """
 
+import ctypes
 import functools
+import gc
 import glob
 import os
 import re
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,10 +36,20 @@ def measure(title):
         for items in (size // 10, size):
             for call in make(items):
                 call()
-                Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-                before, first = _mebibytes("VmRSS"), seconds(call)
-                peak = _mebibytes("VmHWM") - before
+                peak, first = _peak_of(call), seconds(call)
                 print(statistics.median([first, *(seconds(call) for _ in range(min(20, int(1 / first))))]), peak)
+
+
+def _peak_of(call):
+    """With freed memory handed back first, or the call would reuse it unseen."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    if "pyarrow" in sys.modules:
+        sys.modules["pyarrow"].default_memory_pool().release_unused()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _mebibytes("VmRSS")
+    call()
+    return _mebibytes("VmHWM") - before
 
 
 def _mebibytes(field):

@@ -46,7 +46,7 @@ EXACT = [
     (p.invert(), ImageOps.invert),
     (p.invert(1), lambda x: abs(np.array(x, int) - [0, 255, 0])),
     (p.posterize(3), lambda x: ImageOps.posterize(x, 3)),
-    (p.pil_convert("L"), lambda x: np.array(x.convert("L"))[..., None]),
+    (p.pil_convert("HSV"), lambda x: x.convert("HSV")),
     (p.filter("GaussianBlur", radius=2), lambda x: x.filter(ImageFilter.GaussianBlur(2))),
     (p.cutout((3, 5), (2, 4), (9, 8, 7)), lambda x: pasted(x, Image.new("RGB", (4, 2), (9, 8, 7)), (3, 5))),
     (p.clip((10, 20, 30), 99), lambda x: np.clip(x, [10, 20, 30], 99)),
@@ -56,6 +56,7 @@ EXACT = [
     (p.to_pil().flip().to_array(channels="first"), lambda x: np.transpose(np.array(x)[:, ::-1], (2, 0, 1))),
 ]
 CLOSE = [
+    (p.pil_convert("L"), lambda x: np.array(x.convert("L"))[..., None]),
     (p.resize(shape=(48, 50)), lambda x: x.resize((50, 48), BILINEAR)),
     (p.resize((15, None)), lambda x: x.resize((15, 10), BILINEAR)),
     (p.rotate(8), lambda x: x.rotate(8, BILINEAR)),

@@ -11,10 +11,7 @@ import numpy as np
 from batchflow_lite.display.plots import plot_confusion_matrix
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, metric
-from batchflow_lite.models.metrics.labels import read_labels
-
-#: Labels are counted in lots of about this many, which is far faster than batch by batch.
-_LOT = 4096
+from batchflow_lite.models.metrics.labels import LOT, read_labels
 
 
 class _Counts(NamedTuple):
@@ -65,7 +62,7 @@ def _count_cells(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, n
     """Some labels, the places in their flattened confusion matrix that are not zero, and the counts there."""
     if true.dtype.kind == "i" and true.size and min(true.min(), predicted.min()) >= 0:
         size = int(max(true.max(), predicted.max())) + 1
-        if size**2 <= max(true.size, _LOT):  # with no sorting
+        if size**2 <= max(true.size, LOT):  # with no sorting
             counts = np.bincount(true * size + predicted)
             return np.arange(size), np.flatnonzero(counts), counts[counts > 0]
     labels = np.unique(np.concatenate([true, predicted]))
@@ -180,12 +177,12 @@ class ClassificationMetrics(Metrics):
     def _add(self, labels: list[tuple[np.ndarray, np.ndarray]], size: int) -> None:
         self._uncounted += labels
         self._uncounted_size += size
-        if self._uncounted_size > _LOT:
+        if self._uncounted_size > LOT:
             self._counted()
 
     def _counted(self) -> Counter[tuple[Any, Any]]:
         if self._uncounted:
-            sides = [np.concatenate(side) for side in zip(*self._uncounted, strict=True)]
+            sides = [side[0] if len(side) == 1 else np.concatenate(side) for side in zip(*self._uncounted, strict=True)]
             labels, cells, counts = _count_cells(*sides)
             pairs = zip(*(labels[side].tolist() for side in np.divmod(cells, max(1, len(labels)))), strict=True)
             self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))

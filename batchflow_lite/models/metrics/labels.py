@@ -9,6 +9,9 @@ import numpy as np
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import as_items, match_shapes, refuse_items
 
+#: Labels are counted in lots of about this many, which is far faster than batch by batch. More are counted at once.
+LOT = 4096
+
 
 def read_labels(
     targets: Any, predictions: Any, fmt: str, axis: int | None, threshold: float, num_classes: int | None
@@ -64,7 +67,7 @@ def _logit(probability: float) -> float:
 
 
 def _check(labels: np.ndarray, role: str, classes: int | None) -> np.ndarray:
-    """A copy of the labels as integers or strings."""
+    """The labels as integers or strings, copied if they will wait to be counted."""
     if labels.dtype == object:
         labels = np.array(labels.tolist())
     if labels.dtype.kind in "UST":
@@ -77,4 +80,4 @@ def _check(labels: np.ndarray, role: str, classes: int | None) -> np.ndarray:
     if classes is not None:
         outside = (labels < 0) | (labels >= classes)
         refuse_items(outside, labels, f"has the {role} {{}}, outside the classes 0 to {classes - 1}.")
-    return labels.astype(np.int64)
+    return labels.astype(np.int64, copy=labels.size <= LOT)

@@ -10,6 +10,8 @@ from batchflow_lite.display.plots import plot_predictions
 from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
 
 _TARGET, _ERROR, _ABSOLUTE = range(3)
+_LOT = 8192
+_ONES = np.ones(_LOT)
 
 
 class RegressionMetrics(Metrics):
@@ -31,24 +33,41 @@ class RegressionMetrics(Metrics):
         targets = match_shapes(as_items(targets, "targets"), predictions)
         if not targets.size:
             raise ValueError("Metrics need at least one item.")
+        weights = None if weights is None else _read_weights(weights, len(targets))
+        self._multi, step = multi, max(1, _LOT * len(targets) // targets.size)
+        if not self._start(
+            targets[:step], predictions[:step], None if weights is None else weights[:step], keep_errors
+        ):
+            _refuse_infinite(targets, predictions)
+        for start in range(step, len(targets), step):  # in lots that stay in the processor's cache
+            rows, lot = slice(start, start + step), object.__new__(type(self))
+            if not lot._start(
+                targets[rows], predictions[rows], None if weights is None else weights[rows], keep_errors
+            ):
+                _refuse_infinite(targets, predictions)
+            self.update(lot)
+
+    def _start(self, targets: np.ndarray, predictions: np.ndarray, weights: Any, keep_errors: bool) -> bool:
+        """Summarize these items, and say whether they are finite."""
         values = np.empty((3, *targets.shape))
         values[_TARGET], values[_ERROR] = targets, predictions
         if not np.isfinite(values[:2]).all():
-            refuse_items(~np.isfinite(values[_TARGET]), targets, "has the target {}, which is not finite.")
-            refuse_items(~np.isfinite(values[_ERROR]), predictions, "has the prediction {}, which is not finite.")
+            return False
         values[_ERROR] -= values[_TARGET]
-        values[_ABSOLUTE] = np.abs(values[_ERROR])
+        np.abs(values[_ERROR], out=values[_ABSOLUTE])
         values = values.reshape(3, len(targets), -1)
 
-        weights = np.ones(len(targets)) if weights is None else _read_weights(weights, len(targets))
-        self._multi = multi
+        weights = _ONES[: len(targets)] if weights is None else weights
         self._weight = float(weights.sum())
-        # Means and squared deviations merge without the loss of precision that sums of squares suffer.
-        first = values[:, :1]  # subtracted, so that a constant target has a variance of exactly zero
-        self._mean = first[:, 0] + weights @ (values - first) / (self._weight or 1)
-        self._deviation = weights @ (values - self._mean[:, None]) ** 2
         self._largest = values[_ABSOLUTE].max(0)
         self._errors = [(values[_TARGET].copy(), values[_ERROR].copy(), weights)] if keep_errors else None
+        # Means and squared deviations merge without the loss of precision that sums of squares suffer.
+        first = values[:, :1].copy()  # subtracted, so that a constant target has a variance of exactly zero
+        values -= first
+        shift = weights @ values / (self._weight or 1)
+        values -= shift[:, None]
+        self._mean, self._deviation = first[:, 0] + shift, weights @ np.square(values, out=values)
+        return True
 
     def update(self, other: Self) -> None:
         self._check_mergeable(other)
@@ -136,6 +155,11 @@ class RegressionMetrics(Metrics):
         if not self._weight:
             raise ValueError("The items' weights sum to zero.")
         return per_output.copy() if self._multi else float(per_output.mean())
+
+
+def _refuse_infinite(targets: np.ndarray, predictions: np.ndarray) -> None:
+    for role, values in (("target", targets), ("prediction", predictions)):
+        refuse_items(~np.isfinite(values.astype(float)), values, f"has the {role} {{}}, which is not finite.")
 
 
 def _read_weights(given: Any, items: int) -> np.ndarray:
