@@ -99,7 +99,7 @@ def convert(images: np.ndarray, mode: str) -> np.ndarray:
     """To one of Pillow's modes, with all the images as one tall one."""
     tall = images.reshape(-1, *images.shape[2:])
     if mode == "L" and images.shape[3] == 3:
-        return np.reshape(cv2.cvtColor(tall, cv2.COLOR_RGB2GRAY), (*images.shape[:3], 1))
+        return np.asarray(cv2.cvtColor(tall, cv2.COLOR_RGB2GRAY).reshape(*images.shape[:3], 1))
     return np.array(as_pillow(tall).convert(mode, dither=Image.Dither.NONE)).reshape(*images.shape[:3], -1)
 
 

@@ -7,6 +7,7 @@ training step, where each takes its part of the batch.
 from __future__ import annotations
 
 import functools
+import json
 import os
 import tempfile
 import time
@@ -15,6 +16,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from batchflow_lite.data.schedule import Schedule
 from batchflow_lite.errors import WorkerError, import_extra
@@ -71,8 +73,11 @@ def _train(job: _Job, replicas: int) -> bytes:
         ),
         run_config=train.RunConfig(storage_path=str(job.exchange), failure_config=train.FailureConfig(_MOST_DEATHS)),
     )
+    # Its cleaner asks the dashboard whether we are alive. A local cluster has none, and ends with us anyway.
+    cleaner = "ray.train.v2.api.data_parallel_trainer.PlacementGroupCleanerCallback"
     try:
-        trainer.fit()
+        with mock.patch(cleaner, object, create=True) if cluster.is_local() else nullcontext():
+            trainer.fit()
     except train.TrainingFailedError as error:
         raise WorkerError(f"The replicas failed {_MOST_DEATHS + 1} times. The last time: {error}") from error
     outcome = min(job.errors(), default=job.exchange / _RESULT)
@@ -85,7 +90,10 @@ def _on_replica(config: Mapping[str, Any]) -> None:
     os.environ.pop("TF_USE_LEGACY_KERAS", None)  # Ray sets it, and it would make `tf.keras` another library
     from batchflow_lite.models.tf.replicas import join_machines
 
-    join_machines()
+    place = json.loads(os.environ["TF_CONFIG"])
+    port = int(place["cluster"]["worker"][place["task"]["index"]].rpartition(":")[2])
+    with cluster.tying_to_loopback(port) if cluster.is_local() else nullcontext():
+        join_machines()
     job: _Job = unpack(Parcel(config["content"], ray.get(list(config["arrays"]))))
     if not job.exchange.is_dir():
         raise FileNotFoundError(f"This machine cannot see {job.folder}. Give `checkpoint=` a folder that all share.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -31,7 +32,7 @@ def survey(chunks: Iterable[Chunk], options: ReadOptions, source: str) -> dict[s
     for last in chunks:
         rows += len(last.rows)
         columns |= {name: ColumnSurvey(name, options) for name in last.columns if name not in columns}
-        last.for_columns(lambda chunk, name: columns[name].add(chunk.columns[name], chunk), last.columns)
+        last.for_columns(functools.partial(_add, columns), last.columns)
     if last is None:
         raise TableError(f"{source} has no rows of data.")
     wanted = list(columns if options.columns is None else options.columns)
@@ -54,6 +55,10 @@ def survey(chunks: Iterable[Chunk], options: ReadOptions, source: str) -> dict[s
         )
         raise TableError("\n".join([*problems, advice]))
     return converters
+
+
+def _add(columns: dict[str, ColumnSurvey], chunk: Chunk, name: str) -> None:
+    columns[name].add(chunk.columns[name], chunk)
 
 
 class ColumnSurvey:
