@@ -32,6 +32,8 @@ assert abs(quote / fair_rent - 1) < 0.1
 assert accuracies["plain"] > 0.97 and accuracies["tilted"] > 0.93
 """,
     "06_a_model_from_a_file": "assert len(accuracies) == 5 and min(accuracies) > 0.997",
+    "07_actions_and_shared_models": "assert test.v('metrics').accuracy() > 0.97 and guess == 1",
+    "08_a_sweep": "assert scores.max() > 0.98 > 0.9 > scores.min()",
 }
 
 

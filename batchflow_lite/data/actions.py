@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -87,3 +89,11 @@ def family(batch_class: type) -> list[type]:
         children: list[type] = member.__subclasses__()
         members += [child for child in children if child not in members]
     return members
+
+
+def warn_if_redefined(batch_class: type) -> None:
+    """Say so if a notebook has a newer class of this name, whose actions the user most likely means."""
+    latest = getattr(sys.modules.get(batch_class.__module__), batch_class.__qualname__, batch_class)
+    if latest is not batch_class and "IPython" in sys.modules:
+        name = batch_class.__name__
+        warnings.warn(f"{name} has been defined again. Make the dataset again, or it keeps the old one.", stacklevel=5)

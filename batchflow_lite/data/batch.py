@@ -16,6 +16,7 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
+from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import check_names, unknown
 from batchflow_lite.parallel.turns import Absent
 from batchflow_lite.rng import fresh_seed, stream
@@ -101,6 +102,7 @@ class Batch:
     def __init_subclass__(cls) -> None:
         if not isinstance(cls.components, property):
             cls.components = as_names(cls.components)
+            offer("B", cls.components)
         for name, member in list(vars(cls).items()):
             if hasattr(member, "for_one_item"):  # BatchFlow's way to call an `@apply_parallel` method from another
                 setattr(cls, f"_{name}_", member.for_one_item)
@@ -150,6 +152,19 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} items: {', '.join(self.components) or 'no components'}>"
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self.components})
+
+    def _repr_html_(self) -> str:
+        from batchflow_lite.data.views import show_batch
+
+        return show_batch(self)
+
+    @classmethod
+    def _for_display(cls, rows: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The first rows of each component, as cells of a notebook's table."""
+        return rows
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled batch carries its own rows, and not its dataset or pipeline."""

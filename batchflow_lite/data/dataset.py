@@ -13,6 +13,7 @@ from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
+from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import check_names, nearest
 from batchflow_lite.rows import Named
 
@@ -43,6 +44,7 @@ class Dataset(Splittable):
         self.columns: dict[str, Column] = {}
         if preloaded is not None:
             self.columns = read_source(preloaded, None, declared_for(batch_class, preloaded), self.index)
+            offer("B", self.columns)
         #: Where the rows came from, for a dataset that was read from a table.
         self.table: Table | None = None
         self._own_pipeline: Pipeline | None = None
@@ -119,6 +121,7 @@ class Dataset(Splittable):
         extended = self._with_index(self.index)
         extended.preloaded = arrays if self.preloaded is None else self.preloaded
         extended.columns = self.columns | read_source(arrays, list(arrays), (), self.index)
+        offer("B", arrays)
         check_paired(list(extended.columns.values()), self.index.root)
         return extended
 
@@ -167,6 +170,14 @@ class Dataset(Splittable):
     def __repr__(self) -> str:
         components = ", ".join(dict.fromkeys((*self.batch_class.components, *self.columns))) or "no components"
         return f"<{type(self).__name__} of {len(self)} items: {components}>"
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self.columns})
+
+    def _repr_html_(self) -> str:
+        from batchflow_lite.data.views import show_dataset
+
+        return show_dataset(self)
 
     def create_subset(self, ids: Any) -> Self:
         """The dataset of these ids. It shares this one's data."""

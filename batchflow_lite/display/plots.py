@@ -21,14 +21,17 @@ _MOST_SCATTERED = 20_000
 @functools.cache
 def _figure_class() -> Any:
     class Figure(import_extra("matplotlib.figure", "plot").Figure):  # type: ignore[misc]
-        def _ipython_display_(self) -> None:
-            """As a cell's value, show once: a notebook would show an open figure a second time."""
-            from IPython.display import display
-
+        def closed(self) -> Any:
+            """As an ordinary figure that pyplot has let go of: a notebook would show an open one a second time."""
             import_extra("matplotlib.pyplot", "plot").close(self)
             plain = object.__new__(Figure.__base__)
             plain.__dict__ = self.__dict__
-            display(plain)
+            return plain
+
+        def _ipython_display_(self) -> None:
+            from IPython.display import display
+
+            display(self.closed())
 
     return Figure
 

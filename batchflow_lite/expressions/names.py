@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy as copying
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar
 
 from batchflow_lite.data.batch import Batch, iteration_of, set_component
+from batchflow_lite.display.completion import offered
 from batchflow_lite.errors import UnknownNameError, check_names, unknown
 from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Scope, Writer
 from batchflow_lite.expressions.modes import COMBINE, MERGE, read_mode
@@ -150,7 +152,7 @@ class Letter(Bindable):
 
     def __init__(self, make: Callable[..., Expression]) -> None:
         self._make = make
-        self.__doc__ = make.__doc__
+        self.__doc__, self.__signature__ = make.__doc__, inspect.signature(make)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Expression:
         return self._make(*args, **kwargs)
@@ -159,6 +161,9 @@ class Letter(Bindable):
         if name.startswith("_"):
             raise AttributeError(name)
         return self._make(name)
+
+    def __dir__(self) -> list[str]:
+        return offered(repr(self))
 
     def _reader(self, binder: Binder) -> Reader:
         return binder.reader(self._make())

@@ -14,6 +14,7 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import as_names, index_of, set_component
 from batchflow_lite.data.files import IMAGE_SUFFIXES, FilesIndex
 from batchflow_lite.data.items import map_rows
+from batchflow_lite.display.html import Picture
 from batchflow_lite.display.plots import plot_images
 from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.images.applying import images_in, is_mask, shapes
@@ -24,6 +25,7 @@ from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.storage.files import replacing
 
 _NEARLY_EQUAL = 0.03
+_LEAST_SHOWN, _THUMBNAIL = 5, 96
 
 
 class ImagesBatch(Moving, Painting):
@@ -155,6 +157,10 @@ class ImagesBatch(Moving, Painting):
             set_component(self, destination, as_objects([each.convert(mode) if mode else each for each in images]))
         return self
 
+    @classmethod
+    def _for_display(cls, rows: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {name: [_thumbnail(each) for each in values] for name, values in rows.items()}
+
     def show(self, n: int = 16, *, src: str = "images", masks: str | None = "masks", titles: Any = None) -> Any:
         """A figure of the first `n` images, with any masks over them. `titles` is a component or a list."""
         if titles is None:
@@ -167,6 +173,19 @@ class ImagesBatch(Moving, Painting):
         over = list(images_in(self, masks)[:n]) if masks and has_masks else None
         titles = getattr(self, titles) if isinstance(titles, str) else titles
         return plot_images(list(images_in(self, src)[:n]), list(titles[:n]), over)
+
+
+def _thumbnail(value: Any) -> Any:
+    is_image = (
+        isinstance(value, np.ndarray) and value.dtype.kind in "fiub" and value.shape[2:] in ((), (1,), (3,), (4,))
+    )
+    if not is_image or value.ndim < 2 or min(value.shape[:2]) < _LEAST_SHOWN:
+        return value
+    pixels = value[:: -(-max(value.shape[:2]) // _THUMBNAIL), :: -(-max(value.shape[:2]) // _THUMBNAIL)]
+    if pixels.dtype != np.uint8 or pixels.max() < 32:  # labels of a mask would all look black
+        pixels = np.nan_to_num(pixels.astype(np.float32))
+        pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+    return Picture(encode_image(pixels, ".png", is_mask=False))
 
 
 def _uniform(batch: ImagesBatch, name: str) -> np.ndarray:

@@ -92,14 +92,15 @@ def clip(images: np.ndarray, low: Any, high: Any) -> np.ndarray:
     # As whole lines, for which NumPy has vector instructions.
     low, high = (as_type_of(images, each + np.zeros(images.shape[2:])) for each in (low, high))
     clipped: np.ndarray = np.maximum(images, low)
-    return np.minimum(clipped, high, out=clipped)
+    np.minimum(clipped, high, out=clipped)
+    return clipped
 
 
-def convert(images: np.ndarray, mode: str) -> np.ndarray:
+def convert(images: np.ndarray, mode: str) -> Any:
     """To one of Pillow's modes, with all the images as one tall one."""
     tall = images.reshape(-1, *images.shape[2:])
     if mode == "L" and images.shape[3] == 3:
-        return np.asarray(cv2.cvtColor(tall, cv2.COLOR_RGB2GRAY).reshape(*images.shape[:3], 1))
+        return cv2.cvtColor(tall, cv2.COLOR_RGB2GRAY).reshape(*images.shape[:3], 1)
     return np.array(as_pillow(tall).convert(mode, dither=Image.Dither.NONE)).reshape(*images.shape[:3], -1)
 
 

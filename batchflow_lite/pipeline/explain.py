@@ -24,7 +24,7 @@ def explain(state: State) -> Text:
     """The plan, with notes on how `run` would execute each step."""
     plan, notes, remarks = state.plan, {}, []
     try:
-        notes = _notes(rehearse(state))
+        notes = notes_on(rehearse(state))
     except (ValueError, RuntimeError) as error:
         remarks.append(f"It cannot run yet: {error}")
     lines = ["Template with no dataset" if state.dataset is None else f"Pipeline on {state.dataset!r}"]
@@ -48,13 +48,15 @@ def rehearse(state: State) -> Program:
     return Program(state.plan.steps, setting, fuse=True)
 
 
-def _notes(program: Program) -> dict[int, list[str]]:
+def notes_on(program: Program) -> dict[int, list[str]]:
+    """For the steps by their numbers, how this program runs them."""
     notes: dict[Bound, list[str]] = {}
     for bound in program.bound:
         if any(isinstance(step, ModelStep) for step in bound.step.walk()):
             is_alone = isinstance(bound.step, ModelStep)
             reason = "the model's own method takes a batch at a time" if is_alone else "it is under `*` or `@`"
-            notes[bound] = [f"not fused: {reason}"]
+            notes[bound] = [f"not fused: {reason if program.fuses else 'the run takes a batch at a time'}"]
+    notes |= {each: ["ahead, in workers"] for each in program.ahead}
     notes |= {each: ["when the run ends"] for each in program.written if each.step in (program.setting.at_end or ())}
     for segment in program.segments:
         obstacle = segment.obstacle or _exposure(segment, program)

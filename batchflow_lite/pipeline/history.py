@@ -10,10 +10,14 @@ import numpy as np
 from batchflow_lite.pipeline.state import State
 
 
+def history_names(state: State) -> list[str]:
+    """The variables that hold lists of numbers."""
+    return [name for name in state.variables.names if _is_numbers(state.variables.get(name))]
+
+
 def histories(state: State, names: Sequence[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each variable, the steps at which its values were stored, and a row of numbers for each."""
-    if not names:
-        names = [name for name in state.variables.names if _is_numbers(state.variables.get(name))]
+    names = names or history_names(state)
     if not names:
         raise ValueError("There is no history to plot. Store one with save_to=V('loss', mode='a'), and run.")
     found = {}

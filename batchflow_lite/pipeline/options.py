@@ -32,6 +32,8 @@ class RunOptions(TypedDict, total=False):
     bar: bool
     #: The same as `bar`.
     notifier: bool
+    #: In a notebook, draw the histories, or the variables with these names, as the run goes.
+    plot: Any
     #: `False` runs model steps a batch at a time. The results are the same.
     fuse: bool
     #: How many batches to prepare ahead, in workers. The results are the same.

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self, Unpack
 
 from batchflow_lite.config import Config
-from batchflow_lite.data.actions import actions_of, is_action
+from batchflow_lite.data.actions import actions_of, family, is_action
 from batchflow_lite.data.batch import Batch, filled
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor, read_count
@@ -44,7 +45,7 @@ from batchflow_lite.pipeline.steps import (
     unknown_action,
 )
 from batchflow_lite.pipeline.synonyms import Synonyms
-from batchflow_lite.pipeline.variables import InitVariable
+from batchflow_lite.pipeline.variables import InitVariable, VariableView
 
 _COLLECT_BATCH_SIZE = 256
 _FIT_BATCH_SIZE = 2048
@@ -68,7 +69,7 @@ class Pipeline(DataChain, Synonyms, Stays):
         #: The arguments of the last `next_batch`, and the run that it draws from.
         self._open: tuple[Any, Run] | None = None
 
-    @cached_property
+    @functools.cached_property
     def _state(self) -> State:
         return State(self, self._plan, self._dataset, self._config)
 
@@ -115,10 +116,27 @@ class Pipeline(DataChain, Synonyms, Stays):
         # A template's batch class may not exist yet, so only a slip for one of our own methods is sure.
         if self._dataset is not None or nearest(name, own, cutoff=0.8):
             self._check_action(name, own)
-        return lambda *args, **kwargs: self._add(Action(name, args, kwargs))
+
+        def add_action(*args: Any, **kwargs: Any) -> Any:
+            return self._add(Action(name, args, kwargs))
+
+        # So that `help` and a notebook show the action's own signature and text.
+        owner = next((each for each in reversed(self._batch_classes()) if is_action(each, name)), None)
+        return (
+            add_action if owner is None else functools.wraps(types.MethodType(getattr(owner, name), self))(add_action)
+        )
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *actions_of(Batch if self._dataset is None else self._dataset.batch_class)]
+        return [*super().__dir__(), *{name for each in self._batch_classes() for name in actions_of(each)}]
+
+    def _batch_classes(self) -> list[type]:
+        """Those whose actions it may have."""
+        return family(Batch) if self._dataset is None else [self._dataset.batch_class]
+
+    def _repr_html_(self) -> str:
+        from batchflow_lite.pipeline.view import show_pipeline
+
+        return show_pipeline(self._state)
 
     def __add__(self, other: Pipeline) -> Self:
         if not isinstance(other, Pipeline):
@@ -331,6 +349,11 @@ class Pipeline(DataChain, Synonyms, Stays):
         return self._state.variables.get(name)
 
     v = get_variable
+
+    @property
+    def variables(self) -> VariableView:
+        """The variables by name: `pipeline.variables.loss` or `pipeline.variables['loss']`, with tab completion."""
+        return VariableView(self._state.variables)
 
     def has_variable(self, name: str) -> bool:
         """Whether the variable exists."""

@@ -30,7 +30,7 @@ class Program:
         profile: Profile | None = None,
     ) -> None:
         """`target` is the kind of worker that may take the leading steps."""
-        self.setting = setting
+        self.setting, self.fuses = setting, fuse
         #: The steps as written.
         self.written = bind_all(steps, setting)
         self.bound = [each for each in self.written if not each.is_idle]

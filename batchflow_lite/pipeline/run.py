@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
+from batchflow_lite.data.actions import warn_if_redefined
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.making import batch_maker
 from batchflow_lite.data.schedule import Schedule, Walk
@@ -73,6 +74,7 @@ class Run:
         dataset = state.dataset
         if dataset is None:
             raise ValueError("This pipeline has no dataset. Bind one with `dataset >> pipeline`.")
+        warn_if_redefined(dataset.batch_class)
         schedule = Schedule.from_options(options, default_epochs)
         depth, target = read_prefetch(options)
         if checkpoints is not None and any(isinstance(step, Merge | Rebatch) for step in state.plan.walk()):
@@ -94,6 +96,7 @@ class Run:
         setting.columns += dataset.columns.values()
         state.profile = profile = Profile() if options.get("profile") else None
         self.program = Program(steps, setting, not yields and options.get("fuse", True), target, profile)
+        state.program = self.program
         for name in state.models.declarations:
             state.model(name)  # so that a pipeline that only declares a model can lend it
         if checkpoints is not None:
@@ -102,6 +105,12 @@ class Run:
         self._validators = self._make_validators(options.get("fuse", True))
         intervals = [Interval(each, state, walk) for each in state.plan.intervals]
         self._visitors: list[Visitor] = [*self._validators, *intervals, *filter(None, [checkpoints])]
+        self._plot: Visitor | None = None
+        if options.get("plot"):
+            from batchflow_lite.pipeline.live import LivePlot
+
+            self._visitors.append(plot := LivePlot(options["plot"], state, walk))
+            self._plot = plot
         self._make = batch_maker(dataset, state.batch_class, context)
         self._prefetcher: Prefetcher | None = None
         if target is not None and self.program.ahead:
@@ -213,6 +222,8 @@ class Run:
         for validator in self._validators:
             validator.finish()
         self._close_bar(is_complete=True)
+        if self._plot is not None:
+            self._plot.visit()
         self._files.close()
         self.state.run_once((*(self.program.setting.at_end or ()), *self.state.plan.after))
 

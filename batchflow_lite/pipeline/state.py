@@ -21,6 +21,7 @@ from batchflow_lite.pipeline.variables import Variables
 from batchflow_lite.rng import derive_seed
 
 if TYPE_CHECKING:
+    from batchflow_lite.pipeline.program import Program
     from batchflow_lite.pipeline.validation import Progress
 
 
@@ -38,6 +39,8 @@ class State:
         #: The latest loss and the like, for the progress bar.
         self.readings: dict[str, float] = {}
         self.has_started = False
+        #: That of the last run, for its view.
+        self.program: Program | None = None
         #: That of the last run, if it was profiled.
         self.profile: Profile | None = None
         #: For each `validate_model`, by its number, how it has gone.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import UnknownNameError, nearest, unknown
 from batchflow_lite.expressions.binder import has_expression
 from batchflow_lite.expressions.modes import COMBINE
@@ -24,6 +25,9 @@ class InitVariable(Declaration):
     default: Any = None
     #: `None` or `False`; `True` for the default; a function; or a value.
     on_each_run: Any = None
+
+    def __post_init__(self) -> None:
+        offer("V", [self.name])
 
     def declare(self, state: State) -> None:
         resets = self.on_each_run is not None and self.on_each_run is not False
@@ -109,3 +113,29 @@ class Variables:
         if name not in self:
             advice = "" if nearest(name, self._initial) else f" Declare it with init_variable({name!r})."
             raise UnknownNameError(unknown("variable", name, self._initial) + advice)
+
+
+class VariableView:
+    """Reads a pipeline's variables as attributes or keys."""
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+
+    def __getitem__(self, name: str) -> Any:
+        return self._variables.get(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._variables:
+            raise AttributeError(unknown("variable", name, () if name.startswith("_") else dir(self)))
+        return self[name]
+
+    def __dir__(self) -> list[str]:
+        return [name for name in self._variables.names if isinstance(name, str)]
+
+    _ipython_key_completions_ = __dir__
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables.names)
+
+    def __repr__(self) -> str:
+        return f"<variables: {', '.join(dir(self)) or 'none'}>"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchflow_lite.config import Config
+from batchflow_lite.display.html import Table, card
 from batchflow_lite.display.plots import plot_trials
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import check_names, import_extra
@@ -147,6 +148,12 @@ class Research:
     def __repr__(self) -> str:
         ended, failed = len(self._ended()), len(self.failures)
         return f"<Research of {len(self._configs)} trials: {ended - failed} succeeded, {failed} failed>"
+
+    def _repr_html_(self) -> str:
+        table = self.results
+        rows = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+        summary = repr(self).removeprefix("<Research ").removesuffix(">")
+        return card("Research", summary, Table("Trials", list(table.columns), rows))
 
     def _ended(self) -> dict[int, tuple[str, _Record]]:
         return {row: (key, self._records[key]) for row, key in enumerate(self._configs) if key in self._records}

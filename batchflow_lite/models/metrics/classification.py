@@ -13,6 +13,8 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, metric
 from batchflow_lite.models.metrics.labels import LOT, read_labels
 
+_MOST_SHOWN = 20
+
 
 class _Counts(NamedTuple):
     """For each class against the rest."""
@@ -118,6 +120,25 @@ class ClassificationMetrics(Metrics):
         items = self.total_population()
         return (
             f"<{type(self).__name__} of {items} items in {len(self.classes)} classes: accuracy {self.accuracy():.4g}>"
+        )
+
+    def _repr_html_(self) -> str:
+        from batchflow_lite.display.html import Table, card
+
+        names, classes = ["precision", "recall", "f1"], self.classes.tolist()
+        counts = self._counts()
+        items = [f"{each:,.0f}" for each in counts.tp + counts.fn]
+        rows = list(zip(classes, *self.evaluate(names, multiclass=None).values(), items, strict=True))
+        matrix = (
+            []
+            if len(classes) > _MOST_SHOWN
+            else [[label, *row] for label, row in zip(classes, self.confusion_matrix.tolist(), strict=True)]
+        )
+        return card(
+            type(self).__name__,
+            f"of {self.total_population():,} items; accuracy {self.accuracy():.4g}",
+            Table("Classes", ["class", *names, "items"], rows),
+            Table("Confusion matrix", ["true \\ predicted", *classes], matrix),
         )
 
     @property

@@ -88,6 +88,12 @@ class RegressionMetrics(Metrics):
         error, r2 = np.mean(self.mean_absolute_error()), np.mean(self.r2_score())
         return f"<{type(self).__name__}: mean absolute error {error:.4g}, r2 {r2:.4g}>"
 
+    def _repr_html_(self) -> str:
+        from batchflow_lite.display.html import Table, card
+
+        scores = self.evaluate(["mean_absolute_error", "root_mean_squared_error", "max_error", "r2_score"])
+        return card(type(self).__name__, "", Table("Scores", ["metric", "value"], list(scores.items())))
+
     @metric("mae")
     def mean_absolute_error(self) -> Any:
         """The mean size of the errors."""

@@ -75,6 +75,10 @@ class TFModel(FusableModel):
             raise ValueError("The model is not built: it takes its input shapes from the first batch it is fed.")
         return self._parts.optimizer
 
+    def count_weights(self) -> int | None:
+        """How many numbers the network has, or `None` until it is built."""
+        return int(self._parts.network.count_params()) if self._parts.is_built else None
+
     def get_weights(self) -> list[Any]:
         """Copies of the network's weights. Unlike `model`, this leaves steps free to fuse around your actions."""
         self.settle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
@@ -30,6 +31,8 @@ def quietly() -> Iterator[None]:
         yield
         return
     with _redirecting, tempfile.TemporaryFile() as held:
+        logger = logging.getLogger("tensorflow")
+        logger.addFilter(_is_warning)
         sys.stderr.flush()
         original = os.dup(2)
         os.dup2(held.fileno(), 2)
@@ -39,5 +42,10 @@ def quietly() -> Iterator[None]:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
+            logger.removeFilter(_is_warning)
             held.seek(0)
             os.write(2, _NOISE.sub(b"", held.read()))
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING

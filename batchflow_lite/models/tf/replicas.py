@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.tf.losses import keep_activation, mask_of
+from batchflow_lite.models.tf.quiet import quietly
 
 #: A batch's loss, output and gradients.
 Learnt = tuple[tf.Tensor, Any, list[Any]]
@@ -28,6 +29,7 @@ _across_machines: list[Any] = []
 
 def join_machines() -> None:
     """Train every model of this process together with the other workers in `TF_CONFIG`. Call it before any."""
+    tf.get_logger().setLevel("WARNING")
     _across_machines[:] = [tf.distribute.MultiWorkerMirroredStrategy()]
 
 
@@ -48,7 +50,8 @@ def strategy_for(device: Any) -> Any:
 
 @functools.cache
 def _mirrored(devices: tuple[str, ...]) -> Any:
-    return tf.distribute.MirroredStrategy([f"/{each}" for each in devices])
+    with quietly():
+        return tf.distribute.MirroredStrategy([f"/{each}" for each in devices])
 
 
 def spans_machines(strategy: Any) -> bool:

@@ -1,0 +1,47 @@
+"""A dataset and a batch as a notebook shows them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch, filled, index_of
+from batchflow_lite.display.html import PREVIEW_ROWS, Table, card, preview, summarize
+
+if TYPE_CHECKING:
+    from batchflow_lite.data.dataset import Dataset
+
+_HEADER = "name", "type", "shape of an item"
+
+
+def show_dataset(dataset: Dataset) -> str:
+    first = dataset.index.positions[:PREVIEW_ROWS]
+    columns = {name: column.take(first) for name, column in dataset.columns.items()}
+    components = [_describe(name, each) for name, each in columns.items()]
+    components += [(name, "not preloaded", "") for name in dataset.batch_class.components if name not in columns]
+    parts = {name: getattr(dataset, name) for name in ("train", "test", "validation")}
+    sizes = [f"{name} {len(each):,}" for name, each in parts.items() if each is not None]
+    sizes += [f"{len(dataset._folds)} folds"] * bool(dataset._folds)
+    summary = f"of {len(dataset):,} items, in batches of {dataset.batch_class.__name__}"
+    shown = preview(dataset.index.root.indices[first], dataset.batch_class._for_display(columns))
+    return card(type(dataset).__name__, "; ".join([summary, *sizes]), Table("Components", _HEADER, components), shown)
+
+
+def show_batch(batch: Batch) -> str:
+    rows, others = {}, []
+    for name, value in filled(batch):
+        has_rows = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+        if has_rows and len(value) == len(batch):
+            rows[name] = value[:PREVIEW_ROWS]
+        else:
+            others.append((name, summarize(value), ""))
+    components = Table("Components", _HEADER, [*(_describe(name, each) for name, each in rows.items()), *others])
+    shown = preview(index_of(batch).indices, batch._for_display(rows))  # type: ignore[arg-type]
+    return card(type(batch).__name__, f"of {len(batch):,} items", components, shown)
+
+
+def _describe(name: str, values: Any) -> tuple[str, str, str]:
+    if not isinstance(values, np.ndarray):
+        return name, "list", ""
+    return name, "text" if values.dtype.kind in "UT" else str(values.dtype), str(values.shape[1:]) * (values.ndim > 1)
