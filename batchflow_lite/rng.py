@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 _MANY = 2**17
+_source: ContextVar[np.random.Generator | None] = ContextVar("source of fresh seeds", default=None)
 
 
 class _Key:
@@ -73,8 +77,19 @@ def digest(*parts: str | np.ndarray) -> str:
 
 
 def fresh_seed() -> int:
-    """A seed from the operating system."""
-    return int.from_bytes(os.urandom(8)) >> 1
+    """A seed from the operating system, except under `seeds_from`."""
+    source = _source.get()
+    return int.from_bytes(os.urandom(8)) >> 1 if source is None else as_seed(source)
+
+
+@contextmanager
+def seeds_from(seed: int) -> Iterator[None]:
+    """In this block, whatever has no seed of its own derives one from this."""
+    token = _source.set(stream(seed, "fresh"))
+    try:
+        yield
+    finally:
+        _source.reset(token)
 
 
 def as_seed(value: object, option: str = "seed") -> int:
@@ -92,7 +107,7 @@ def make_rng(seed: Any = None) -> Any:
         return seed or None
     if isinstance(seed, np.random.BitGenerator):
         return np.random.Generator(seed)
-    return np.random.Generator(np.random.SFC64(None if seed is True else seed))
+    return np.random.Generator(np.random.SFC64(fresh_seed() if seed is None or seed is True else seed))
 
 
 def read_shuffle(shuffle: object) -> tuple[bool, int | None]:

@@ -10,6 +10,7 @@ import site
 import sys
 import sysconfig
 import traceback
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -48,12 +49,17 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.arrays: dict[int, tuple[int, np.ndarray]] = {}
         self.classes: dict[int, type] = {}
+        self.modules: set[str] = set()
         self._shares_arrays = shares_arrays
         self._copies_state = copies_state
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, type):
             self.classes[id(value)] = value
+        elif isinstance(value, types.ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, types.FunctionType):
+            self.modules.add(value.__module__)
         elif isinstance(value, Stays) and not self._copies_state:
             return _ABSENT
         elif self._shares_arrays and _is_large(value):
@@ -71,7 +77,7 @@ def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False)
     packer = _Packer(file, shares_arrays, copies_state)
     try:
         packer.dump(value)
-        packer.dump((dict(packer.classes), _settings_of(list(packer.classes.values()))))
+        packer.dump((dict(packer.classes), _settings_of(list(packer.classes.values()), packer.modules)))
     except (TypeError, pickle.PicklingError, RecursionError) as error:
         raise TypeError(
             f"The work cannot be sent to another process: {error}. "
@@ -95,15 +101,17 @@ def unpack(parcel: Parcel) -> Any:
     return value
 
 
-def _settings_of(classes: list[type]) -> list[tuple[Any, str, Any]]:
-    """The plain attributes of the user's own classes and their modules, which a worker would import afresh."""
-    owners: dict[Any, None] = {}
-    for kind in (base for each in classes for base in each.__mro__):
-        module = sys.modules.get(kind.__module__)
-        if module is not None and is_users_own(module) and not _is_main(kind):
-            owners |= dict.fromkeys((kind, module))
+def _settings_of(classes: list[type], modules: set[str]) -> list[tuple[Any, str, Any]]:
+    """The plain attributes of the user's own classes and modules, which a worker would import afresh."""
+    kinds = dict.fromkeys(base for each in classes for base in each.__mro__)
+    own = {name for name in {*modules, *(each.__module__ for each in kinds)} if _is_own_import(name)}
+    owners = [*(each for each in kinds if each.__module__ in own), *(sys.modules[name] for name in sorted(own))]
     pairs = ((owner, *pair) for owner in owners for pair in list(vars(owner).items()))
     return [(owner, name, each) for owner, name, each in pairs if type(each) in _PLAIN and name[0] != "_"]
+
+
+def _is_own_import(name: str) -> bool:
+    return name != "__main__" and name in sys.modules and is_users_own(sys.modules[name])
 
 
 def is_users_own(module: Any) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Unpack
+
+import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.dataset import Dataset
@@ -62,6 +64,7 @@ def cross_validate(
         raise ValueError(
             f"Each fold needs a model of its own, or it would know its test items. Make {name!r} 'dynamic'."
         )
+    _refuse_validation_on(dataset, template)
     plan = replace(
         template._plan, steps=tuple(step for step in template._plan.steps if not isinstance(step, SaveModel))
     )
@@ -72,8 +75,13 @@ def cross_validate(
     folds = dataset.copy().cv_split(n_splits=n_splits, stratify=stratify, groups=groups)
     settings: dict[str, Any] = {"shuffle": True, **template._options, **options}
     target, seed = settings.pop("target", None), settings.pop("seed", None) or 0
-    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-    trial = functools.partial(_score_fold, template._with_plan(plan), prepare << {}, folds, name, listed, settings)
+    if target == "threads":  # for `prefetch`, since folds never run in threads
+        settings["target"], target = target, None
+    if settings.get("checkpoint") is not None:
+        raise ValueError("Folds cannot share a checkpoint. To resume, make each fold a trial of a `Research`.")
+    trial = functools.partial(
+        _score_fold, template._with_plan(plan), prepare << {}, folds, name, _by_column(metrics), settings, []
+    )
     configs = [Config(fold=number, seed=derive_seed(seed, "fold", number)) for number in range(n_splits)]
     rows = {}
     with closing(run_trials(trial, configs, workers, target, None)) as outcomes:  # type: ignore[type-var]
@@ -84,25 +92,55 @@ def cross_validate(
     return as_frame([rows[number] for number in range(n_splits)], range(n_splits)).rename_axis("fold")
 
 
+def _refuse_validation_on(dataset: Dataset, template: Pipeline) -> None:
+    state = (template << {})._state
+    for each in template._plan.validations:
+        source = state.evaluate(each.pipeline)
+        index = getattr(getattr(source, "dataset", source), "index", None)
+        has_a_say = each.restore_best or each.patience is not None
+        is_related = getattr(index, "root", None) is dataset.index.root
+        if has_a_say and is_related and np.isin(index.positions, dataset.index.positions).any():  # type: ignore[union-attr]
+            raise ValueError(
+                "The template's validate_model would choose weights by items that the folds are scored on. "
+                "Validate on other items, such as `dataset.validation`, and cross-validate `dataset.train`."
+            )
+
+
+def _by_column(metrics: Any) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for number, each in enumerate(metrics if isinstance(metrics, list | tuple) else [metrics]):
+        name = getattr(each, "__name__", str(each))
+        columns[f"{name} {number}" if name in columns else name] = each
+    return columns
+
+
 def _score_fold(
     template: Pipeline,
     prepare: Pipeline,
     folds: Dataset,
     name: str,
-    metrics: Sequence[Any],
+    metrics: Mapping[str, Any],
     options: Any,
+    last_weights: list[Any],
     config: Config,
 ) -> Mapping[str, float]:
     fold = folds.cv(config["fold"])
     training, held_out = (_fitted(each, fold.train) for each in (template, prepare << template.config))
-    labels = {f"score {number}": each for number, each in enumerate(metrics)}
-    for variable, metric in labels.items():
+    variables = {column: f"score {number}" for number, column in enumerate(metrics)}
+    for variable, metric in zip(variables.values(), metrics.values(), strict=True):
         training = training.init_variable(variable).validate_model(
             name, held_out << fold.test, V(variable), metric=metric, maximize=True, restore_best=False, every=_NEVER
         )
     has_own_seed = not isinstance(options["shuffle"], bool)
     trained = (training << fold.train).run(**options, seed=None if has_own_seed else config["seed"])
-    return {getattr(metric, "__name__", metric): trained.v(variable) for variable, metric in labels.items()}
+    weights = getattr(getattr(trained.m(name), "model", None), "trainable_weights", [])
+    if not set(map(id, weights)).isdisjoint(map(id, last_weights)):
+        raise ValueError(
+            f"Each fold needs a model of its own, or it would know its test items, but {name!r} has weights that "
+            "another fold has trained. Make every layer inside the model's function, or freeze those from outside."
+        )
+    last_weights[:] = weights
+    return {column: trained.v(variable) for column, variable in variables.items()}
 
 
 def _fitted(pipeline: Pipeline, dataset: Dataset) -> Pipeline:

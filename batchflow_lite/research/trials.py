@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import random
 import traceback
@@ -16,6 +17,7 @@ import numpy as np
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
 from batchflow_lite.parallel.executor import Executor, most_workers
+from batchflow_lite.rng import seeds_from
 
 Trial = Callable[[Config], Mapping[str, Any]]
 
@@ -55,7 +57,7 @@ def _attempt(trial: Trial, config: Config) -> Outcome:
     start = perf_counter()
     try:
         with _seeded(config["seed"]):
-            results = _plain_results(trial(config.copy()), config)
+            results = _plain_results(trial(Config(copy.deepcopy(config.flatten()))), config)
     except (Exception, SystemExit) as error:
         traceback.clear_frames(error.__traceback__)  # which would keep its models in memory
         return Outcome({}, perf_counter() - start, error)
@@ -69,7 +71,8 @@ def _seeded(seed: int) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002
     try:
-        yield
+        with seeds_from(seed):
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])  # noqa: NPY002

@@ -4,7 +4,7 @@ from sklearn.linear_model import SGDRegressor
 from sklearn.metrics import mean_absolute_error, r2_score
 from sklearn.preprocessing import StandardScaler
 
-from batchflow_lite import B, Dataset, Pipeline
+from batchflow_lite import B, Dataset, Pipeline, V
 from batchflow_lite.models import SklearnModel
 from batchflow_lite.research import cross_validate
 from tests.support import linear, table
@@ -44,3 +44,21 @@ def test_a_model_that_folds_would_share_is_refused():
         cross_validate(
             Pipeline().init_model("static", linear, "net").train_model("net", B.x, B.y), table(), batch_size=8
         )
+
+
+def test_a_network_from_outside_the_function_is_refused():
+    shared = linear()
+    template = Pipeline().init_model("dynamic", lambda: shared, "net", {"loss": "mse"}).train_model("net", B.x, B.y)
+    with pytest.raises(ValueError, match="another fold has trained"):
+        cross_validate(template, table(48), n_splits=3, batch_size=8)
+
+
+def test_only_other_items_may_choose_the_weights():
+    dataset = table(48).split(0.75)
+    template = Pipeline().init_model("dynamic", linear, "net", {"loss": "mse"}).train_model("net", B.x, B.y)
+    template = template.init_variable("score").validate_model("net", dataset.test.p, V("score"))
+    with pytest.raises(ValueError, match="items that the folds are scored on"):
+        cross_validate(template, dataset, n_splits=2, batch_size=6)
+    metrics = [lambda a, b: 1.0, lambda a, b: 2.0]
+    scores = cross_validate(template, dataset.train, metrics, n_splits=2, batch_size=6, prefetch=1, target="threads")
+    assert scores.to_numpy().tolist() == [[1, 2]] * 2

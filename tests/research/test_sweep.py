@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from batchflow_lite import B, Dataset, Pipeline
+from batchflow_lite import B, Dataset, NumpySampler, Pipeline
 from batchflow_lite.research import Domain, Research
 from batchflow_lite.research.fingerprints import fingerprint
 from tests.support import ROOT
@@ -74,6 +75,12 @@ def test_a_changed_trial_is_refused_unless_it_is_given_the_old_version(tmp_path)
     assert Research(second, Domain(a=[1, 2]), tmp_path, version=fingerprint(first)).run().b.tolist() == [1, 2]
 
 
+def fingerprint_of(source):
+    names = {"__name__": "__main__", "np": np, "B": B, "Dataset": Dataset, "Pipeline": Pipeline}
+    exec(source, names)
+    return fingerprint(names["trial"])
+
+
 SOURCE = """
 EPOCHS, LOG = 3, []
 SETTINGS = {"rate": 0.1}
@@ -99,12 +106,64 @@ def trial(config):
     ],
 )
 def test_the_fingerprint_covers_what_the_trial_uses(old, new, differs):
-    def of(source):
-        names = {"__name__": "__main__", "np": np, "B": B, "Dataset": Dataset, "Pipeline": Pipeline}
-        exec(source, names)
-        return fingerprint(names["trial"])
+    assert (fingerprint_of(SOURCE) != fingerprint_of(SOURCE.replace(old, new, 1))) == differs
 
-    assert (of(SOURCE) != of(SOURCE.replace(old, new, 1))) == differs
+
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        ("S = Dataset(10).split(0.@)", "len(S.train)"),
+        ("S = Dataset(10).cv_split(n_splits=@)", "len(S.cv(0).test)"),
+        ("S = {'k': @}", "config.update(S)"),
+        ("S = {'k': @}", "config['s'] = S['k']"),
+        ("S = [@]", "for each in S: config.add(each)"),
+        ("import argparse; S = argparse.Namespace(k=@)", "S.k"),
+        ("import functools; S = functools.cache(lambda: @)", "S()"),
+        ("from batchflow_lite import NumpySampler; S = NumpySampler('uniform', high=@)", "S.sample(1)"),
+        ("from sklearn.linear_model import Ridge; S = Ridge(@)", "S.alpha"),
+        ("import datetime; S = datetime.date(2000, @, 1)", "S.month"),
+        ("S = np.random.default_rng(@)", "S.random()"),
+        ("class S: _k = @", "S._k"),
+        ("class S: _k = staticmethod(lambda: @)", "S._k()"),
+        ("S = @", "class Inner: k = S"),
+    ],
+)
+def test_the_fingerprint_follows_settings_of_every_kind(given, used):
+    source = f"{given}\ndef trial(config):\n    {used}"
+    first, same, other = (fingerprint_of(source.replace("@", each)) for each in "223")
+    assert first == same != other
+
+
+def test_a_global_that_a_helper_fills_is_no_setting():
+    source = "DATA = @\ndef load():\n    global DATA\n    DATA = 1\ndef trial(config):\n    DATA or load()"
+    assert fingerprint_of(source.replace("@", "None")) == fingerprint_of(source.replace("@", "1"))
+
+
+def test_what_has_no_seed_takes_one_from_the_trial():
+    def trial(config):
+        order = Dataset(50).p.next_batch(50, shuffle=True).indices
+        return {"order": str(order), "point": NumpySampler("uniform").sample(1).item()}
+
+    first, second = (Research(trial, Domain(a=[1, 2])).run()[["order", "point"]] for _ in range(2))
+    assert first.equals(second)
+    assert first.nunique().tolist() == [2, 2]
+
+
+def test_a_trial_cannot_change_the_lists_of_another():
+    def trial(config):
+        config["units"].append(1)
+        return {"count": len(config["units"])}
+
+    results = Research(trial, Domain(units=[[8]], a=[1, 2])).run()
+    assert results[["units", "count"]].to_numpy().tolist() == [[[8], 2]] * 2
+
+
+def test_workers_see_a_setting_changed_in_a_module(tmp_path, monkeypatch):
+    (tmp_path / "scaled_helper.py").write_text("SCALE = 1\ndef scale(): return SCALE")
+    monkeypatch.syspath_prepend(tmp_path)
+    helper = importlib.import_module("scaled_helper")
+    helper.SCALE = 5
+    assert Research(lambda _: {"s": helper.scale()}, Domain(a=[1, 2])).run(workers=2).s.tolist() == [5, 5]
 
 
 KILLED = """

@@ -123,6 +123,14 @@ def is_binary_loss(config: Any) -> bool:
     return bool(kind == "bce" or kind in _BINARY or isinstance(kind, _BINARY))
 
 
+def is_summed(config: Any) -> bool:
+    """Whether any loss is known to be a sum over items, and not their mean."""
+    if not names_one_loss(config):
+        return any(map(is_summed, config.values() if isinstance(config, Mapping) else config))
+    kind, options = name_and_options(config, "loss") if config is not None else (None, {})
+    return bool(options.get("reduction", getattr(kind, "reduction", None)) == "sum")
+
+
 def keep_activation(joined: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
     """Let `activation_of` see through the joining of an output's pieces."""
     joined.activation = activation_of(piece)

@@ -39,9 +39,9 @@ def strategy_for(device: Any) -> Any:
         return next(iter(_across_machines), None)
     known = [each.name.removeprefix("/device:").lower() for each in tf.config.list_logical_devices()]
     devices: list[str] = []
-    for given in [device] if isinstance(device, str) else device:
+    for given in device if isinstance(device, list | tuple) else [device]:
         name = str(given).lower().strip("/").removeprefix("device:")
-        name = name if ":" in name else f"{name}:0"
+        name = name if ":" in name or name.isdigit() else f"{name}:0"
         matching = [each for each in known if name.endswith(":*") and each.startswith(name[:-1])]
         check_names("device", matching or [name], known)
         devices += matching or [name]

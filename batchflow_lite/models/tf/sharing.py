@@ -35,8 +35,11 @@ def signature(parts: Parts, trains: bool, request: Any) -> str | None:
     is_standard = all(
         _FAMILIES.match(type(each).__module__) and type(each) is not keras.layers.Lambda for each in layers
     )
+    # These may be set on a variable, of which a layer's config then says nothing.
+    rules = [rule for each in network.weights for rule in (each.constraint, each.regularizer)]
     if (
         not is_standard
+        or not all(each is None or type(each).__module__.startswith("keras.") for each in rules)
         or parts.strategy is not None
         or network.count_params() > _MOST_WEIGHTS
         or users_objects(network)
@@ -59,7 +62,8 @@ def signature(parts: Parts, trains: bool, request: Any) -> str | None:
         graph = json.dumps(_renamed(network.get_config(), names), default=_plain)
     except (TypeError, NotImplementedError):
         return None
-    return repr((used, graph, [(each.trainable, each.dtype, tuple(each.shape)) for each in network.weights]))
+    weights = [(each.trainable, each.dtype, tuple(each.shape)) for each in network.weights]
+    return repr((used, graph, weights, [each and (type(each), each.get_config()) for each in rules]))
 
 
 def recall(key: str | None, parts: Parts, trains: bool) -> Program | None:

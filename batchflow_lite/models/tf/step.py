@@ -12,7 +12,14 @@ import tensorflow as tf
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.protocol import Mode
 from batchflow_lite.models.tf.feeds import RangeCheck, Wiring, fill, numbers_in
-from batchflow_lite.models.tf.losses import compute_loss, is_binary_loss, keep_activation, mask_of, names_one_loss
+from batchflow_lite.models.tf.losses import (
+    compute_loss,
+    is_binary_loss,
+    is_summed,
+    keep_activation,
+    mask_of,
+    names_one_loss,
+)
 from batchflow_lite.models.tf.outputs import ACCURACY, accuracy
 from batchflow_lite.models.tf.replicas import Learnt, as_one_replica, learn_on_replicas
 from batchflow_lite.models.tf.settings import InputSpec
@@ -31,6 +38,17 @@ def prepare(tensor: Any, spec: InputSpec) -> Any:
     return spec.transform(tensor) if callable(spec.transform) else tensor
 
 
+def _check_can_be_divided(parts: Parts) -> None:
+    """Refuse what would train otherwise once a batch is divided among replicas or into pieces."""
+    on_replicas = parts.strategy is not None and parts.strategy.num_replicas_in_sync > 1
+    in_pieces = bool(parts.config.get("microbatch"))
+    if (on_replicas or in_pieces) and is_summed(parts.loss):
+        raise ValueError("With several devices or 'microbatch', the loss must be a mean over items, not a sum.")
+    normalizes = (isinstance(each, keras.layers.BatchNormalization) for each in parts.network._flatten_layers())
+    if on_replicas and in_pieces and any(normalizes):
+        raise ValueError("Batch normalization cannot be used with both several devices and 'microbatch'.")
+
+
 class Step:
     """Takes one tensor for each slot and returns the fetches. If it trains, the first is the loss."""
 
@@ -41,6 +59,7 @@ class Step:
         self._fetches = fetches
         self.trains = mode == "train"
         if self.trains:
+            _check_can_be_divided(parts)
             # Most of a trace is the optimizer's, so all batch sizes share that part.
             update = functools.partial(_update, parts.optimizer, parts.network.trainable_weights)
             self._update = tf.function(update, autograph=False)

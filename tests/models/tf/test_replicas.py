@@ -42,3 +42,10 @@ def test_two_devices_train_as_one_does():
 def test_an_unknown_device():
     with pytest.raises(ValueError, match="Unknown device 'gpu:7'"):
         training(table(), linear, {"device": "/GPU:7"}).run(8)
+    with pytest.raises(ValueError, match="Unknown device '0'"):
+        training(table(), linear, {"device": 0}).run(8)
+
+
+def test_a_summed_loss_cannot_be_divided():
+    with pytest.raises(ValueError, match="must be a mean over items"):
+        training(table(), linear, {"loss": ("mse", {"reduction": "sum"}), "microbatch": 2}).run(8)

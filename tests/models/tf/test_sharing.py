@@ -39,6 +39,17 @@ def test_another_seed_and_rate_reuse_the_loop_and_leave_the_first_model_alone(ne
     assert_same(reused, trained(network, 1, optimizer={"lr": 0.1}))
 
 
+def ruled(**rules):
+    def network():
+        layer = layers.Dense(1)
+        built = keras.Sequential([keras.Input(table().columns["x"].values.shape[1:]), layer])
+        for name, rule in rules.items():
+            setattr(layer.kernel, name, rule)
+        return built
+
+    return network
+
+
 def scaled(mean):
     return lambda: dense(1, layers.Normalization(mean=mean, variance=1))
 
@@ -52,6 +63,8 @@ def scaled(mean):
             (lambda: dense(1, layers.Activation("tanh", name="tanh")), {}),
         ),
         ((lambda: dense(1, layers.Lambda(lambda x: x)), {}), (lambda: dense(1, layers.Lambda(lambda x: -x)), {})),
+        ((ruled(), {}), (ruled(constraint=keras.constraints.MaxNorm(0.01)), {})),
+        ((ruled(regularizer=keras.regularizers.L2(0.0)), {}), (ruled(regularizer=keras.regularizers.L2(1.0)), {})),
         ((scaled(0), {}), (scaled(1), {})),
         ((branched, {}), (lambda: branched(swap=True), {})),
         ((branched, {}), (lambda: branched(factor=3), {})),
