@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch, filled, index_of
-from batchflow_lite.display.html import PREVIEW_ROWS, Table, card, preview, summarize
+from batchflow_lite.display.html import PREVIEW_ROWS, Table, card, counted, preview, summarize
 
 if TYPE_CHECKING:
     from batchflow_lite.data.dataset import Dataset
@@ -23,7 +23,7 @@ def show_dataset(dataset: Dataset) -> str:
     parts = {name: getattr(dataset, name) for name in ("train", "test", "validation")}
     sizes = [f"{name} {len(each):,}" for name, each in parts.items() if each is not None]
     sizes += [f"{len(dataset._folds)} folds"] * bool(dataset._folds)
-    summary = f"of {len(dataset):,} items, in batches of {dataset.batch_class.__name__}"
+    summary = f"of {counted(len(dataset))}, in batches of {dataset.batch_class.__name__}"
     shown = preview(dataset.index.root.indices[first], dataset.batch_class._for_display(columns))
     return card(type(dataset).__name__, "; ".join([summary, *sizes]), Table("Components", _HEADER, components), shown)
 
@@ -38,7 +38,7 @@ def show_batch(batch: Batch) -> str:
             others.append((name, summarize(value), ""))
     components = Table("Components", _HEADER, [*(_describe(name, each) for name, each in rows.items()), *others])
     shown = preview(index_of(batch).indices, batch._for_display(rows))  # type: ignore[arg-type]
-    return card(type(batch).__name__, f"of {len(batch):,} items", components, shown)
+    return card(type(batch).__name__, f"of {counted(len(batch))}", components, shown)
 
 
 def _describe(name: str, values: Any) -> tuple[str, str, str]:

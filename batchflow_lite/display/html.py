@@ -85,3 +85,7 @@ def _content(value: Any) -> str:
         return f'<img alt="image" style="height:48px;margin:0;image-rendering:pixelated" src="{source}">'
     text = summarize(value)
     return html.escape(text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}...").replace("\n", "<br>")
+
+
+def counted(count: int, one: str = "item", many: str = "items") -> str:
+    return f"{count:,} {one if count == 1 else many}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from batchflow_lite.display.html import Table, card
+from batchflow_lite.display.html import Table, card, counted
 from batchflow_lite.pipeline.explain import notes_on
 from batchflow_lite.pipeline.state import State
 
@@ -23,8 +23,8 @@ def show_pipeline(state: State) -> str:
     models = [
         (name, repr(each), _size_of(state.models.held.get(name))) for name, each in state.models.declarations.items()
     ]
-    summary = "with no dataset" if state.dataset is None else f"on {len(state.dataset):,} items"
-    summary += f"; {state.cursor.batch:,} batches run" if state.has_started else "; not run yet"
+    summary = "with no dataset" if state.dataset is None else f"on {counted(len(state.dataset))}"
+    summary += f"; {counted(state.cursor.batch, 'batch', 'batches')} run" if state.has_started else "; not run yet"
     return card(
         "Pipeline",
         summary,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchflow_lite.config import Config
-from batchflow_lite.display.html import Table, card
+from batchflow_lite.display.html import Table, card, counted
 from batchflow_lite.display.plots import plot_trials
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import check_names, import_extra
@@ -147,7 +147,8 @@ class Research:
 
     def __repr__(self) -> str:
         ended, failed = len(self._ended()), len(self.failures)
-        return f"<Research of {len(self._configs)} trials: {ended - failed} succeeded, {failed} failed>"
+        trials = counted(len(self._configs), "trial", "trials")
+        return f"<Research of {trials}: {ended - failed} succeeded, {failed} failed>"
 
     def _repr_html_(self) -> str:
         table = self.results

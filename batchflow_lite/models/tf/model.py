@@ -166,7 +166,11 @@ class TFModel(FusableModel):
         outputs = inputs
         for name in BLOCKS:
             options = {key: value for key, value in self.config.get(name, {}).items() if key != "inputs"}
-            outputs = call_block(name, getattr(self, name), outputs, options)
+            try:
+                outputs = call_block(name, getattr(self, name), outputs, options)
+            except ValueError as error:
+                error.add_note(f"In the model's {name}, with the config keys {[f'{name}/{key}' for key in options]}.")
+                raise
         if outputs is inputs:
             raise TypeError(f"{type(self).__name__} has no layers. Give it a `body`, a 'body/layout' or a Keras model.")
         return outputs
