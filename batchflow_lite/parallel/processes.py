@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from loky.backend import get_context
@@ -83,7 +83,8 @@ def _share(array: np.ndarray, spare: Path) -> Callable[[], np.ndarray]:
         path, offset = spare, 0
         array.tofile(path)
     # Copy on write, so that an action may change an array argument as it could in the caller.
-    return functools.partial(np.memmap, path, array.dtype, "c", offset, array.shape)
+    how = {"dtype": array.dtype, "mode": "c", "offset": offset, "shape": array.shape}
+    return functools.partial(cast("Any", np.memmap), path, **how)
 
 
 class _ProcessHost(Host):
