@@ -52,8 +52,8 @@ def test_cifar_files(tmp_path, form):
 
 
 def test_a_cifar_file_runs_no_code(tmp_path):
-    (tmp_path / "train").write_bytes(pickle.dumps(print))
-    with pytest.raises(UntrustedFileError, match="builtins.print"):
+    (tmp_path / "train").write_bytes(pickle.dumps(eval))
+    with pytest.raises(UntrustedFileError, match="builtins.eval"):
         CIFAR100(tmp_path)
 
 

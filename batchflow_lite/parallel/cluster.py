@@ -21,7 +21,6 @@ from batchflow_lite.errors import import_extra
 
 _LOCAL_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_TQDM_PATCH_PRINT": "0",  # or Ray replaces the built-in `print` for good
     # Despite its name it holds on Linux too, where Ray otherwise listens on the machine's outer address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }

@@ -194,7 +194,7 @@ def test_a_sweep_killed_halfway_finishes_without_repeating_a_trial(tmp_path):
 
 @pytest.mark.parametrize(
     ("results", "message"),
-    [(0.5, "must return a dict"), ({"a": 2}, "cannot be called 'a'"), ({"m": print}, "'m' holds")],
+    [(0.5, "must return a dict"), ({"a": 2}, "cannot be called 'a'"), ({"m": len}, "'m' holds")],
 )
 def test_bad_results(results, message):
     with pytest.warns(UserWarning, match=message):

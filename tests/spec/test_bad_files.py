@@ -75,7 +75,7 @@ BEFORE_TENSORFLOW = [
     (("model:", "templates: {t: [t]}\nmodel:", *before("t")), "line 1: .*Does a template use itself"),
     (before("assert: '{{ 1 > 2 }}'"), "line 3: The assertion .* does not hold"),
     (("data.pkl", "none.pkl"), "line 7: There is no file none.pkl"),
-    (("data.pkl", "trap.pkl"), "line 7: trap.pkl refers to builtins.print"),
+    (("data.pkl", "trap.pkl"), "line 7: trap.pkl refers to builtins.eval"),
     (("data.pkl", "gaps.pkl"), "line 7: Item 2 of 'x' in gaps.pkl is missing or infinite"),
     (("data.pkl", "{path: data.pkl, checksum: abc}"), "line 7: The SHA-256 checksum of data.pkl is"),
     (("data.pkl", "{url: 'https://example.org/none.pkl', path: .}"), "line 7: .*Nothing is downloaded"),
@@ -94,7 +94,7 @@ def _other_files(data):
     Path("linked").mkdir()
     Path("linked/training_loss_y").symlink_to("../data.pkl")
     Path("other.pkl").write_bytes(pickle.dumps({"X": [1]}))
-    Path("trap.pkl").write_bytes(pickle.dumps({"x": print}))
+    Path("trap.pkl").write_bytes(pickle.dumps({"x": eval}))
     Path("gaps.pkl").write_bytes(pickle.dumps({"x": np.array([1, np.nan]), "y": np.ones(2)}))
 
 
