@@ -17,6 +17,7 @@ from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.pipeline.model_files import LoadModel, SaveModel
 from batchflow_lite.pipeline.model_store import InitModel
 from batchflow_lite.pipeline.options import RunOptions
+from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.table_steps import FittedStep
 from batchflow_lite.pipeline.validation import training_steps
 from batchflow_lite.research.table import as_frame
@@ -64,7 +65,7 @@ def cross_validate(
         raise ValueError(
             f"Each fold needs a model of its own, or it would know its test items. Make {name!r} 'dynamic'."
         )
-    _refuse_validation_on(dataset, template)
+    _refuse_validation_on(dataset, state)
     plan = replace(
         template._plan, steps=tuple(step for step in template._plan.steps if not isinstance(step, SaveModel))
     )
@@ -92,9 +93,8 @@ def cross_validate(
     return as_frame([rows[number] for number in range(n_splits)], range(n_splits)).rename_axis("fold")
 
 
-def _refuse_validation_on(dataset: Dataset, template: Pipeline) -> None:
-    state = (template << {})._state
-    for each in template._plan.validations:
+def _refuse_validation_on(dataset: Dataset, state: State) -> None:
+    for each in state.plan.validations:
         source = state.evaluate(each.pipeline)
         index = getattr(getattr(source, "dataset", source), "index", None)
         has_a_say = each.restore_best or each.patience is not None
