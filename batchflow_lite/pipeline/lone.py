@@ -41,6 +41,12 @@ def execute(state: State, batch: Batch, has_own_data: bool = False) -> Batch:
             batch._run = host
 
 
+def call(state: State, table: Any, columns: Mapping[str, Any]) -> Batch:
+    """Run the steps on the columns of a DataFrame or a dict, and on those given by name."""
+    data = columns if table is None else {**table, **columns}
+    return execute(state, batch_from(data, batch_class_for(state)), has_own_data=True)
+
+
 def _take(idle: list[tuple[Setting, list[Bound]]]) -> tuple[Setting, list[Bound]] | None:
     try:
         setting, steps = idle.pop()

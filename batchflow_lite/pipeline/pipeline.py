@@ -286,9 +286,9 @@ class Pipeline(DataChain, Synonyms, Stays):
         """Run the steps on this batch."""
         return lone.execute(self._state, batch)
 
-    def __call__(self, /, **data: Any) -> Batch:
+    def __call__(self, table: Any = None, /, **columns: Any) -> Batch:
         """Run the steps on this data, which takes the place of what `load` would read. A scalar is one item."""
-        return lone.execute(self._state, lone.batch_from(data, lone.batch_class_for(self._state)), has_own_data=True)
+        return lone.call(self._state, table, columns)
 
     def reset(self, *what: Any) -> Self:
         """Forget the position in the data (`'iter'`, the default), the `'variables'`, or the dynamic `'models'`."""
