@@ -30,6 +30,10 @@ class FileFormatError(ValueError):
     """A file is truncated, damaged, of another kind, or newer than this library."""
 
 
+class NewerFormatError(FileFormatError):
+    """A file is whole, but a later version of this library wrote it."""
+
+
 class TableError(ValueError):
     """A table cannot be read, or could be read wrongly. The message says where, and which option mends it."""
 
@@ -67,6 +71,10 @@ class ItemError(ValueError):
     def __str__(self) -> str:
         place = f"Row {self.row} of the batch" if self.item is None else f"The item with id {self.item!r}"
         return f"{place} {self.problem}" if self.origin is None else f"{self.origin} (id {self.item!r}) {self.problem}"
+
+
+class ItemDivergenceError(ItemError, DivergenceError):
+    """One item made a training step diverge."""
 
 
 def nearest(name: object, known: Iterable[object], count: int = 1, cutoff: float = 0.6) -> list[str]:

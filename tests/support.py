@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from batchflow_lite import B, Dataset, V
-from batchflow_lite.models.tf.window import TFWindow
+from batchflow_lite.models.fused.buffer import StepBuffer
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,15 +70,15 @@ class WindowLog(list):
     """The number of steps in each call of a compiled program."""
 
     def __enter__(self):
-        flush = TFWindow.flush
+        flush = StepBuffer.flush
 
-        def logged(window):
-            outcome = flush(window)
+        def logged(window, *args):
+            outcome = flush(window, *args)
             self.append(outcome.done)
             return outcome
 
         self._patch = pytest.MonkeyPatch()
-        self._patch.setattr(TFWindow, "flush", logged)
+        self._patch.setattr(StepBuffer, "flush", logged)
         return self
 
     def __exit__(self, *error):

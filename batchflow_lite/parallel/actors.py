@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,6 +11,7 @@ import ray
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel import cluster
 from batchflow_lite.parallel.parcels import Host, Parcel, pack
+from batchflow_lite.parallel.process_state import Environment
 from batchflow_lite.parallel.remote import RemoteWorker, Shipment
 
 #: Enough to keep actors off nodes with no CPUs. With a whole one, two open runs could wait for each other for ever.
@@ -45,8 +44,8 @@ class ActorWorker(RemoteWorker):
     def _launch(self) -> Any:
         return _actor_class().remote()
 
-    def _surroundings(self) -> tuple[str, list[str], dict[str, str]]:
-        return str(Path.cwd()), sys.path, {}  # the environment may hold secrets, and is another machine's
+    def _environment(self) -> Environment:
+        return Environment.current(with_variables=False)  # they may hold secrets, and are another machine's
 
     def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
         try:

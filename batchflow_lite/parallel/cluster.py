@@ -15,15 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from batchflow_lite.errors import import_extra
+from batchflow_lite.parallel.ray_internals import staying_local
 
-_LOCAL_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name it holds on Linux too, where Ray otherwise listens on the machine's outer address.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-}
 _starting = threading.Lock()
 
 
@@ -39,20 +34,6 @@ def connect() -> Any:
             with staying_local():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
     return ray
-
-
-@contextmanager
-def staying_local() -> Iterator[None]:
-    """Ray nodes that start in this block listen on loopback alone, and contact nothing else."""
-    from ray._private import node, ray_constants
-
-    with (
-        mock.patch.dict(os.environ, _LOCAL_SETTINGS),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage reporting off, this process asks the clouds' metadata servers where it is.
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
-        yield
 
 
 def is_local() -> bool:

@@ -4,31 +4,22 @@ from __future__ import annotations
 
 import copy
 import io
-import os
 import pickle
-import site
 import sys
-import sysconfig
 import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from batchflow_lite.parallel.process_state import Environment, UserState, library_settings
 from batchflow_lite.parallel.turns import Absent, Stays
 
 _LARGE_ARRAY = 2**20
 _ABSENT = -1
-_PLAIN = (bool, int, float, str, type(None), type(Path()))
-_LIBRARIES = (
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-    site.getusersitepackages(),
-    str(Path(__file__).parent.parent / "_")[:-1],
-)
 
 # A class from a notebook or a script travels as a copy. These two map the copy back, so that results are
 # instances of the caller's own class.
@@ -49,17 +40,15 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.arrays: dict[int, tuple[int, np.ndarray]] = {}
         self.classes: dict[int, type] = {}
-        self.modules: set[str] = set()
+        self.user_state = UserState()
         self._shares_arrays = shares_arrays
         self._copies_state = copies_state
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, type):
             self.classes[id(value)] = value
-        elif isinstance(value, types.ModuleType):
-            self.modules.add(value.__name__)
-        elif isinstance(value, types.FunctionType):
-            self.modules.add(value.__module__)
+        if isinstance(value, type | types.FunctionType):
+            self.user_state.add(value)
         elif isinstance(value, Stays) and not self._copies_state:
             return _ABSENT
         elif self._shares_arrays and _is_large(value):
@@ -75,12 +64,17 @@ def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False)
     """Pickle anything, notebook classes included. Without `copies_state`, pipelines and models stay behind."""
     file = io.BytesIO()
     packer = _Packer(file, shares_arrays, copies_state)
+    what = "The work"
     try:
         packer.dump(value)
-        packer.dump((dict(packer.classes), _settings_of(list(packer.classes.values()), packer.modules)))
+        for owner, name, setting in packer.user_state:  # which grows as these are pickled
+            what = f"The work uses {owner.__name__}.{name}, which"
+            packer.dump((owner, name, setting))
+        packer.dump(None)
+        packer.dump((dict(packer.classes), library_settings()))
     except (TypeError, pickle.PicklingError, RecursionError) as error:
         raise TypeError(
-            f"The work cannot be sent to another process: {error}. "
+            f"{what} cannot be sent to another process: {error}. "
             "Open files, locks and connections must be made inside the function that uses them."
         ) from error
     _sent.update(packer.classes)
@@ -94,30 +88,12 @@ def unpack(parcel: Parcel) -> Any:
 
     unpacker = Unpacker(io.BytesIO(parcel.content))
     value = unpacker.load()
+    for owner, name, setting in iter(unpacker.load, None):
+        setattr(owner, name, setting)
     classes, settings = unpacker.load()
     _received.update({kind: key for key, kind in classes.items()})
-    for owner, name, setting in settings:
-        setattr(owner, name, setting)
+    settings.apply()
     return value
-
-
-def _settings_of(classes: list[type], modules: set[str]) -> list[tuple[Any, str, Any]]:
-    """The plain attributes of the user's own classes and modules, which a worker would import afresh."""
-    kinds = dict.fromkeys(base for each in classes for base in each.__mro__)
-    own = {name for name in {*modules, *(each.__module__ for each in kinds)} if _is_own_import(name)}
-    owners = [*(each for each in kinds if each.__module__ in own), *(sys.modules[name] for name in sorted(own))]
-    pairs = ((owner, *pair) for owner in owners for pair in list(vars(owner).items()))
-    return [(owner, name, each) for owner, name, each in pairs if type(each) in _PLAIN and name[0] != "_"]
-
-
-def _is_own_import(name: str) -> bool:
-    return name != "__main__" and name in sys.modules and is_users_own(sys.modules[name])
-
-
-def is_users_own(module: Any) -> bool:
-    """Whether a module is a script, a notebook or a file beside them, and not an installed library."""
-    file = getattr(module, "__file__", None)
-    return module is None or module.__name__ == "__main__" or bool(file and not file.startswith(_LIBRARIES))
 
 
 class _Replier(pickle.Pickler):
@@ -193,12 +169,9 @@ class Host:
         """The array that the caller has shared in this form."""
         raise NotImplementedError
 
-    def enter(self, surroundings: Parcel) -> bytes:
-        """Take the caller's folder, import path and environment, which may have changed since we started."""
-        folder, path, environment = unpack(surroundings)
-        sys.path[:] = dict.fromkeys([*sys.path, *path])
-        os.environ.update(environment)
-        return reply(lambda: os.chdir(folder if Path(folder).is_dir() else "."))
+    def enter(self, environment: Parcel) -> bytes:
+        """Take the caller's environment, which may have changed since this worker started."""
+        return reply(lambda: Environment.apply(unpack(environment)))
 
     def load(self, parcel: Parcel) -> bytes:
         return reply(

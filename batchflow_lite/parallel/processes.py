@@ -23,6 +23,7 @@ from loky.backend import get_context
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel.executor import count_cores
 from batchflow_lite.parallel.parcels import Host, Parcel, pack
+from batchflow_lite.parallel.process_state import Environment
 from batchflow_lite.parallel.remote import RemoteWorker, Shipment
 
 
@@ -50,8 +51,8 @@ class ProcessWorker(RemoteWorker):
         theirs.close()
         return process, ours
 
-    def _surroundings(self) -> tuple[str, list[str], dict[str, str]]:
-        return str(Path.cwd()), sys.path, dict(os.environ)
+    def _environment(self) -> Environment:
+        return Environment.current(with_variables=True)
 
     def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
         process, connection = handle

@@ -11,6 +11,7 @@ from typing import Any
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel.executor import Worker
 from batchflow_lite.parallel.parcels import Parcel, pack, read_reply
+from batchflow_lite.parallel.process_state import Environment
 
 
 @dataclass(eq=False)
@@ -36,8 +37,8 @@ class RemoteWorker(Worker, ABC):
         """Start a process with a `Host` in it, and give a handle on it."""
 
     @abstractmethod
-    def _surroundings(self) -> tuple[str, list[str], dict[str, str]]:
-        """The arguments of `Host.enter`."""
+    def _environment(self) -> Environment:
+        """What a worker takes over from the caller."""
 
     @abstractmethod
     def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
@@ -52,7 +53,7 @@ class RemoteWorker(Worker, ABC):
                 raise RuntimeError("The worker was stopped.")
             handle = self._handle = self._handle or self._launch()
         if self._loaded is None or self._loaded() is not prepared:
-            self._ask(handle, "enter", pack(self._surroundings()), None)
+            self._ask(handle, "enter", pack(self._environment()), None)
             self._ask(handle, "load", prepared.parcel, None)
             self._loaded = weakref.ref(prepared)
         return self._ask(handle, "call", pack(args, copies_state=prepared.copies_state), self.time_limit)

@@ -220,8 +220,5 @@ class Chain(ABC):
     ) -> Self:
         if fetches is not None and "outputs" in feeds:
             raise TypeError("`fetches` and `outputs` mean the same: give one.")
-        for key in feeds:
-            if match := nearest(key, ["fetches", "save_to", "feed_dict", "make_data"], cutoff=0.8):
-                check_names("argument", [key], match)
         fetches = feeds.pop("outputs", fetches)
         return self._add(ModelStep(mode, name, args, feeds, fetches, save_to))

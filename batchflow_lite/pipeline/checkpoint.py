@@ -5,92 +5,125 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from batchflow_lite.data.schedule import Cursor, Schedule, Walk, read_count
-from batchflow_lite.models.snapshots import fingerprint_of, restore_state, state_of
+from batchflow_lite.errors import FileFormatError, NewerFormatError
+from batchflow_lite.models.protocol import get_settings, get_state, set_state
+from batchflow_lite.pipeline.callback import Callback, RunInfo
+from batchflow_lite.pipeline.combining import Merge, Rebatch
 from batchflow_lite.pipeline.interrupts import deferring_interrupts
+from batchflow_lite.pipeline.job import fingerprint_pipeline, saved_models
+from batchflow_lite.pipeline.model_steps import trained_models
 from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.validation import trained_models
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
+from batchflow_lite.rng import digest
 from batchflow_lite.storage import archive
 from batchflow_lite.storage.files import owning
 
 #: The most of a run's time that saving takes by default.
-_BUDGET = 0.05
+MAX_TIME_SHARE = 0.05
+MAX_DIFFERENCES_SHOWN = 5
 _KEPT = 2
+#: The one setting of a model that `checkpoint_version` stands for.
+_CODE = "code/layers and losses"
 _NAME, _PATTERN = "step-{:012}.checkpoint", f"step-{'[0-9]' * 12}.checkpoint"
-_MOST_DIFFERENCES_SHOWN = 5
 
 
 @contextmanager
-def checkpointing(options: Mapping[str, Any]) -> Iterator[Checkpoints]:
-    """Own the folder for a run. Ctrl-C is held back until the run has saved."""
+def checkpointing(state: State, options: Mapping[str, Any]) -> Iterator[Checkpoint]:
+    """Lock the folder for a run. Ctrl-C is held back until the run has saved."""
     folder = Path(os.fspath(options["checkpoint"])).expanduser()
-    every = read_count(options, "checkpoint_every", least=1)
-    with owning(folder), deferring_interrupts() as interrupts:
-        yield Checkpoints(folder, every, options.get("trust", False), interrupts)
+    with owning(folder), deferring_interrupts() as interrupts, ExitStack() as running:
+        checkpoint = Checkpoint(state, folder, options, interrupts)
+        checkpoint.running = running
+        yield checkpoint
 
 
-def take_progress(state: State) -> dict[str, Any]:
+def get_run_state(state: State) -> dict[str, Any]:
     """All that running has changed in a pipeline."""
+    callbacks = [each.get_state() for each in state.callbacks]
     return {
         "cursor": state.cursor,
-        "models": {name: {"state": state_of(model)} for name, model in trained_models(state).items()},
+        "models": {name: {"state": get_state(model)} for name, model in saved_models(state).items()},
         "variables": dict(state.variables.values),
         "config": {key: state.config[key] for key in state.config_written if key in state.config},
         "stored_at": state.stored_at,
-        "progress": state.progress,
+        "progress": dict(enumerate(each for each in callbacks if each is not None)),
     }
 
 
-def restore_progress(state: State, saved: Mapping[str, Any]) -> None:
-    """The reverse of `take_progress`."""
+def set_run_state(state: State, saved: Mapping[str, Any]) -> None:
+    """The reverse of `get_run_state`."""
     for name, model in saved["models"].items():
-        restore_state(state.model(name), model["state"])
+        set_state(state.model(name), model["state"])
     for name, value in saved["variables"].items():
         state.variables.declare(name, lambda: None)
         state.variables.values[name] = value
-    state.cursor, state.stored_at, state.progress = saved["cursor"], saved["stored_at"], saved["progress"]
+    state.cursor, state.stored_at = saved["cursor"], saved["stored_at"]
     state.config.update(saved["config"])
+    for number, callback in enumerate(each for each in state.callbacks if each.get_state() is not None):
+        callback.set_state(saved["progress"][number])
 
 
-class Checkpoints:
+class Checkpoint(Callback):
     """The checkpoints of one run. Of several replicas all resume from them, and one `writes`."""
 
-    wants_stop = False
-    _state: State
-    _walk: Walk
-
     def __init__(
-        self, folder: Path, every: int | None, trust: bool, interrupts: list[int], writes: bool = True
+        self, state: State, folder: Path, options: Mapping[str, Any], interrupts: list[int], writes: bool = True
     ) -> None:
-        self._writes = writes
-        self._folder = folder
-        self._every = every
-        self._interrupts = interrupts
-        self._latest = max(folder.glob(_PATTERN), default=None)
-        self._saved = archive.read(self._latest, "checkpoint", VOCABULARY, trust) if self._latest else None
+        self._state, self._folder, self._interrupts, self._writes = state, folder, interrupts, writes
+        self._every = read_count(options, "checkpoint_every", least=1)
+        self._version = options.get("checkpoint_version")
+        self._damaged: list[Path] = []
+        self._latest, self._saved = self._read_latest(options.get("trust", False))
         self._not_before = 0.0
+        #: Holds contexts until the run has ended.
+        self.running = ExitStack()
 
-    def check(self, state: State, schedule: Schedule) -> Cursor | None:
-        """Refuse a checkpoint of another job, before anything is changed. Give the position to go on from."""
-        self._state, self._schedule = state, schedule
-        if self._saved is None:
+    def resume_from(self, schedule: Schedule) -> Cursor | None:
+        """Refuse a checkpoint of another job."""
+        state, saved, self._schedule = self._state, self._saved, schedule
+        if any(isinstance(step, Merge | Rebatch) for step in state.plan.walk()):
+            raise TypeError("A checkpoint cannot hold the batches that `merge` or `rebatch` has under way.")
+        fingerprints = fingerprint_pipeline(state)
+        self._pipeline = {name: each.digest for name, each in fingerprints.items()}
+        for each in fingerprints.values():
+            self.running.enter_context(each.running())
+        if saved is None:
             return None
-        saved = self._saved
         cursor: Cursor = saved["cursor"]
         seeds = {} if schedule.seed is None else {"seed": cursor.seed}
         self._refuse_differences(saved["job"] | seeds, self._job() | dict.fromkeys(seeds, schedule.seed))
-        for name, model in trained_models(state).items():
-            here = fingerprint_of(model, saved["models"][name]["state"])
-            there = saved["models"][name]["fingerprint"]
-            self._refuse_differences(there, here if there else {}, f"the model {name!r}: ")
+        there, here = dict(saved.get("pipeline", self._pipeline)), dict(self._pipeline)
+        for name, model in saved_models(state).items():
+            if name in saved["models"] and (settings := saved["models"][name]["fingerprint"]):
+                own = get_settings(model, saved["models"][name]["state"])
+                if _CODE in settings:
+                    there[f"the code of {name!r}"], here[f"the code of {name!r}"] = settings[_CODE], own[_CODE]
+                self._refuse_differences(settings, own | {_CODE: settings.get(_CODE)}, f"the model {name!r}: ")
+        stored = [f"C({key!r}"[:-1] for key in saved["config"]]  # steps change these as they run
+        changed = [
+            name for name in there | here if there.get(name) != here.get(name) and not name.startswith(tuple(stored))
+        ]
+        version = saved.get("version") or digest(repr(there))
+        if changed and self._version != version:
+            incomparable = [
+                each for name in changed if name in fingerprints for each in fingerprints[name].incomparable
+            ]
+            raise ValueError(
+                f"The checkpoint {self._latest} may be of another run. It differs in "
+                f"{', '.join(changed[:MAX_DIFFERENCES_SHOWN])}"
+                + (f", where a {incomparable[0]} cannot be compared" if incomparable else "")
+                + ". Use another folder, or delete this one to start again. If the change cannot affect the results, "
+                f"pass checkpoint_version={version!r}."
+            )
         assert state.dataset is not None
         walk = Walk(state.dataset.index.positions, schedule, replace(cursor))
         if walk.total is not None and walk.done > walk.total:
@@ -100,15 +133,14 @@ class Checkpoints:
             )
         return replace(cursor)
 
-    def start(self, walk: Walk) -> None:
-        """Put the saved state in place."""
-        self._walk, state, saved = walk, self._state, self._saved
-        self._last = walk.done
-        self._fingerprints: dict[str, Any] = {}
-        if saved is not None:
-            restore_progress(state, saved | {"cursor": walk.cursor})
+    def on_run_begin(self, run: RunInfo) -> None:
+        self._walk, self._last = run.walk, run.walk.done
+        if self._saved is not None:
+            set_run_state(self._state, self._saved | {"cursor": run.walk.cursor})
             self._saved = None
-        self._next = walk.next_multiple(self._every)
+        for path in self._damaged if self._writes else ():
+            path.replace(path.with_suffix(".damaged"))
+        self._next = run.walk.next_multiple(self._every)
 
     def due(self) -> float:
         if self._interrupts:
@@ -120,37 +152,56 @@ class Checkpoints:
             self._next = self._walk.done if at_end else self._walk.next_multiple(None)
         return self._next
 
-    def visit(self) -> None:
-        self.save()
+    def on_due(self) -> None:
+        self._save()
         if self._interrupts:
             self._interrupts.clear()
             raise KeyboardInterrupt
 
-    def save(self) -> None:
+    def on_last_batch(self) -> None:
+        self._save()  # before the final weights, which a longer run would not have taken
+
+    def _save(self) -> None:
         """Write a checkpoint, unless this step has one, and remove the older ones."""
         done, state, start = self._walk.done, self._state, perf_counter()
         if done == self._last or not self._writes:
             return
-        content = {"job": self._job(), **take_progress(state)}
-        for name, model in trained_models(state).items():
-            saved = content["models"][name]
-            self._fingerprints[name] = self._fingerprints.get(name) or fingerprint_of(model, saved["state"])
-            saved["fingerprint"] = self._fingerprints[name]
+        content = {"job": self._job(), "pipeline": self._pipeline, "version": self._version, **get_run_state(state)}
+        for name, saved in content["models"].items():
+            saved["fingerprint"] = get_settings(state.model(name), saved["state"])
         archive.write(self._folder / _NAME.format(done), "checkpoint", content, VOCABULARY)
         for old in sorted(self._folder.glob(_PATTERN))[:-_KEPT]:
             old.unlink()
-        self._last, self._not_before = done, start + (perf_counter() - start) / _BUDGET
+        self._last, self._not_before = done, start + (perf_counter() - start) / MAX_TIME_SHARE
         self._next = self._walk.next_multiple(self._every)
 
+    def _read_latest(self, trust: bool) -> tuple[Path | None, Any]:
+        """The latest checkpoint that is whole."""
+        errors = []
+        for path in sorted(self._folder.glob(_PATTERN), reverse=True):
+            try:
+                content = archive.read(path, "checkpoint", VOCABULARY, trust)
+            except NewerFormatError:
+                raise
+            except FileFormatError as error:
+                errors.append(error)
+                self._damaged.append(path)
+                continue
+            for each in errors:
+                warnings.warn(f"{each} The run goes on from {path.name}.", stacklevel=6)
+            return path, content
+        if errors:
+            raise errors[0]
+        return None, None
+
     def _job(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint to be this run's, the models' insides apart."""
+        """How the run goes through its items, and which models it trains."""
         dataset, schedule = self._state.dataset, self._schedule
         assert dataset is not None
+        positions = dataset.index.positions.astype("<i8")
         return {
             "the dataset's size": len(dataset),
-            "the digest of its rows' numbers": hashlib.sha256(dataset.index.positions.astype("<i8").data).hexdigest()[
-                :12
-            ],
+            "the digest of its rows' numbers": hashlib.sha256(positions.data).hexdigest()[:12],
             **{name: getattr(schedule, name) for name in ("batch_size", "shuffle", "drop_last", "replace")},
             "the list of trained models": list(trained_models(self._state)),
             "the list of validations": [repr(each) for each in self._state.plan.validations],
@@ -165,7 +216,7 @@ class Checkpoints:
             if there.get(key) != here.get(key)
         ]
         if differences:
-            listed = "; ".join(differences[:_MOST_DIFFERENCES_SHOWN])
+            listed = "; ".join(differences[:MAX_DIFFERENCES_SHOWN])
             raise ValueError(
                 f"The checkpoint {self._latest} is of another run. It differs in {subject}{listed}. "
                 "Use another folder, or delete this one to start again."

@@ -5,27 +5,45 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
+from batchflow_lite.data.actions import is_action
+from batchflow_lite.data.batch import Batch
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Expression
 from batchflow_lite.pipeline.chain import Chain
 from batchflow_lite.pipeline.combining import Join, Merge, Rebatch
-from batchflow_lite.pipeline.steps import Action
+from batchflow_lite.pipeline.plan import Step
+from batchflow_lite.pipeline.steps import Action, is_any_action
 from batchflow_lite.pipeline.table_steps import Dump, FittedStep, Names, Stack
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Columns = str | Sequence[str]
 
 
+class _StepMaker:
+    """Stands in for a pipeline, so that a method gives the step that it would add."""
+
+    def _add(self, step: Step) -> Step:
+        return step
+
+
 def _unless_an_action(method: Method) -> Method:
-    """These are names that users give their own actions too, and theirs come first."""
+    """These are names that users give their own actions too. An action of the dataset's batch class comes first."""
 
     @functools.wraps(method)
     def choose(self: DataChain, /, *args: Any, **kwargs: Any) -> Any:
-        if self._has_action(method.__name__):
-            return self._add(Action(method.__name__, args, kwargs))
-        return method(self, *args, **kwargs)
+        action, batch_class = Action(method.__name__, args, kwargs), self._batch_class()
+        if batch_class is not None and is_action(batch_class, action.name):
+            return self._add(action)
+        try:
+            step = method(_StepMaker(), *args, **kwargs)
+        except (TypeError, ValueError):
+            if batch_class is None and is_any_action(action.name):  # these are not the built-in step's arguments
+                return self._add(action)
+            raise
+        return self._add(replace(step, as_action=action))
 
     return cast(Method, choose)
 
@@ -34,7 +52,8 @@ class DataChain(Chain):
     """`src` is a component or a list of them. Results replace them, unless `dst` names as many others."""
 
     @abstractmethod
-    def _has_action(self, name: str) -> bool: ...
+    def _batch_class(self) -> type[Batch] | None:
+        """That of the dataset, or `None` for a template."""
 
     @_unless_an_action
     def encode(

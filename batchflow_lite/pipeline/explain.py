@@ -32,7 +32,7 @@ def explain(state: State) -> Text:
     lines += [f"    before: {each!r}" for each in plan.before]
     for number, step in enumerate(plan.steps):
         lines += [f"{number + 1:>2}. {step!r}", *(f"      - {note}" for note in notes.get(number, ()))]
-    lines += [f"    between batches: {each!r}" for each in (*plan.validations, *plan.intervals)]
+    lines += [f"    between batches: {each!r}" for each in plan.callbacks]
     lines += [f"    after: {each!r}" for each in plan.after]
     return Text("\n".join(lines + remarks))
 
@@ -41,6 +41,7 @@ def rehearse(state: State) -> Program:
     """Bind the steps to a stand-in for the state, so that the pipeline does not seem to have run."""
     stand_in = State(state.pipeline, state.plan, state.dataset, state.config)
     stand_in.models.held.update(state.models.held)
+    stand_in.run = state.run or RunContext(0, total=1)
     index = None if state.dataset is None else state.dataset.index
     setting = Setting(
         stand_in, batch_class_for(state), RunContext(0), index, has_own_data=index is None, at_end=[], files=ExitStack()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchflow_lite.expressions import Effects
-from batchflow_lite.pipeline.model_steps import HELD_WEIGHTS, BoundModelStep
+from batchflow_lite.pipeline.model_steps import BoundModelStep, ModelStep
 from batchflow_lite.pipeline.plan import Bound
 
 
@@ -51,7 +51,16 @@ def find_segments(steps: Sequence[Bound]) -> list[Segment]:
             segment = Segment(call, followers, None)
             segment.obstacle = _obstacle(segment, steps[:number], steps[number + 1 + len(followers) :])
             segments.append(segment)
+    # What runs ahead of a waiting step must be undone if that step fails, and only waiting models can be.
+    waiting = [each.call for each in segments if each.obstacle is None]
+    if other := next((each for each in steps if each not in waiting and _trains(each)), None):
+        for segment in segments:
+            segment.obstacle = segment.obstacle or f"{other.step!r} trains a batch at a time"
     return segments
+
+
+def _trains(bound: Bound) -> bool:
+    return any(isinstance(step, ModelStep) and step.mode == "train" for step in bound.step.walk())
 
 
 def takes_whole_windows(steps: Sequence[Bound], segment: Segment) -> bool:
@@ -91,8 +100,11 @@ def _obstacle(segment: Segment, earlier: Sequence[Bound], later: Sequence[Bound]
     for other in (*earlier, *later):
         if ("M", id(call.model)) in other.effects.writes:
             return f"{other.step!r} uses the same model"
-        if HELD_WEIGHTS in (call.effects.writes & other.effects.touches) | (call.effects.reads & other.effects.writes):
-            return f"{other.step!r} uses another Keras model of yours, which may share its layers"
+        is_coupled = isinstance(other, BoundModelStep) and call.model.shares_variables(other.model)
+        if is_coupled and (call.mode == "train" or _trains(other)):
+            return f"{other.step!r} uses a model that shares its layers"
+        if call.mode == "train" and any(kind in "CD" for kind, _ in other.effects.writes):
+            return f"{other.step!r} stores in the config or the dataset"
         if shared := _names("V", other.effects.touches) & segment.variables:
             return f"{other.step!r} uses V({min(shared)!r})"
     if results := _names("B", segment.waiting.writes):

@@ -5,56 +5,59 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from batchflow_lite.data.schedule import Walk, read_count
+from batchflow_lite.data.schedule import read_count
 from batchflow_lite.errors import StopPipeline
 from batchflow_lite.expressions.tree import describe_arguments
-from batchflow_lite.pipeline.plan import Written
-
-if TYPE_CHECKING:
-    from batchflow_lite.pipeline.state import State
+from batchflow_lite.pipeline.callback import Callback, RunInfo
+from batchflow_lite.pipeline.plan import CallbackSpec
+from batchflow_lite.pipeline.state import State
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Every(Written):
+class Every(CallbackSpec):
     function: Any
     args: tuple[Any, ...]
     batches: Any
     seconds: Any
+
+    def create(self, state: State) -> Callback:
+        return PeriodicCall(self, state)
 
     def __repr__(self) -> str:
         named = {name: each for name, each in {"batches": self.batches, "seconds": self.seconds}.items() if each}
         return f"every({describe_arguments((self.function, *self.args), named)})"
 
 
-class Interval:
-    """One `every` during one run."""
+class PeriodicCall(Callback):
+    def __init__(self, spec: Every, state: State) -> None:
+        self._spec, self._state = spec, state
+        self._called_at: float | None = None
 
-    wants_stop = False
-
-    def __init__(self, written: Every, state: State, walk: Walk) -> None:
-        self._written, self._state, self._walk = written, state, walk
-        self._batches, self._seconds = state.fixed((written.batches, written.seconds), "An option of `every`")
+    def on_run_begin(self, run: RunInfo) -> None:
+        spec, self._walk = self._spec, run.walk
+        self._batches, self._seconds = self._state.fixed((spec.batches, spec.seconds), "An option of `every`")
         read_count({"batches": self._batches}, "batches", least=1)
+        self._called_at = self._called_at or perf_counter()
         self._schedule()
-        state.called_at.setdefault(written, perf_counter())
 
     def due(self) -> float:
-        is_time = self._seconds is not None and perf_counter() > self._state.called_at[self._written] + self._seconds
+        is_time = self._seconds is not None and perf_counter() > self._called_at + self._seconds
         return max(self._walk.done, 1) if is_time else self._due
 
-    def visit(self) -> None:
+    def on_due(self) -> None:
         self._schedule()
+        spec, state = self._spec, self._state
         try:
-            self._written.function(*self._state.evaluate(self._written.args))
+            spec.function(*state.evaluate(spec.args, state.latest_batch(state.plan.callbacks.index(spec))))
         except StopPipeline:
             raise
         except Exception as error:
-            self._written.blame(error)
+            spec.blame(error)
             raise
         finally:
-            self._state.called_at[self._written] = perf_counter()
+            self._called_at = perf_counter()
 
     def _schedule(self) -> None:
         walk = self._walk

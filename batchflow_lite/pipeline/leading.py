@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from batchflow_lite.expressions import Effects
-from batchflow_lite.pipeline.model_steps import HELD_WEIGHTS, ModelStep
+from batchflow_lite.models.protocol import FusableModel
+from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.plan import Bound, Setting
 
 
@@ -13,8 +14,9 @@ def count_leading(steps: Sequence[Bound], setting: Setting, with_predictions: bo
     """How many of the first steps change nothing but their batch, and read nothing that another batch changes."""
     changed = Effects.of(each.effects for each in steps).writes
     # Users' code can read a Keras model that they hold without a call that would make it wait.
-    is_exposed = any(getattr(model, "exposed", False) for model in setting.trained)
-    allowed = "BM" if with_predictions and not setting.trained else "B"
+    is_exposed = any(isinstance(each, FusableModel) and each.exposed for each in setting.trained)
+    is_stateful = any(isinstance(each, FusableModel) and each.is_stateful for each in setting.models.values())
+    allowed = "BM" if with_predictions and not setting.trained and not is_stateful else "B"
     for count, bound in enumerate(steps):
         effects = bound.effects
         suits = all(
@@ -23,7 +25,7 @@ def count_leading(steps: Sequence[Bound], setting: Setting, with_predictions: bo
             else step.suits_workers(setting.batch_class)
             for step in bound.step.walk()
         )
-        is_settled = all(_is_settled(*place, changed) for place in effects.reads - {HELD_WEIGHTS})
+        is_settled = all(_is_settled(*place, changed) for place in effects.reads)
         is_private = all(kind in allowed for kind, _ in effects.writes)
         if not (suits and is_settled and is_private) or (effects.opaque and is_exposed):
             return count

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.data.schedule import Walk
 from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names, import_extra
+from batchflow_lite.pipeline.callback import Callback, RunInfo
 from batchflow_lite.pipeline.history import histories, history_names
 from batchflow_lite.pipeline.state import State
 
@@ -20,25 +20,28 @@ _LEAST_PAUSE = 0.5
 _BUDGET = 0.1
 
 
-class LivePlot:
+class LivePlot(Callback):
     """Draws the variables that are named, or else all histories, or else the loss as it has seen it."""
 
-    wants_stop = False
-
-    def __init__(self, asked: Any, state: State, walk: Walk) -> None:
+    def __init__(self, asked: Any, state: State) -> None:
         self._names = [] if asked is True else [asked] if isinstance(asked, str) else list(asked)
         check_names("variable", self._names, state.variables.names)
         import_extra("matplotlib", "plot")
         self._ipython = import_extra("IPython", "notebook")
-        self._state, self._walk = state, walk
+        self._state = state
         self._seen: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self._handle: Any = None
-        self._next = perf_counter() + _LEAST_PAUSE
+
+    def on_run_begin(self, run: RunInfo) -> None:
+        self._walk, self._next = run.walk, perf_counter() + _LEAST_PAUSE
+
+    def on_run_end(self) -> None:
+        self.on_due()
 
     def due(self) -> float:
         return self._walk.done if perf_counter() > self._next else math.inf
 
-    def visit(self) -> None:
+    def on_due(self) -> None:
         start = perf_counter()
         if self._ipython.get_ipython() is not None and (lines := self._lines()):  # a script has nowhere to show it
             figure = plot_histories(lines).closed()

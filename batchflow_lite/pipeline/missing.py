@@ -1,15 +1,17 @@
-"""Keeping a table's missing values from reaching a model, where they could pass for a prediction."""
+"""Keeping missing values from reaching a model, where they could pass for a prediction."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchflow_lite.data.batch import Batch
+from batchflow_lite.errors import ItemError
 from batchflow_lite.expressions import Reader
+from batchflow_lite.models.fused.checks import describe_non_finite, first_non_finite
+from batchflow_lite.models.protocol import SAMPLE_WEIGHTS, TARGETS
 from batchflow_lite.tables.values import are_missing, missing_error
 
 
@@ -20,15 +22,20 @@ def refusing_missing(read_feeds: Reader, origins: set[str]) -> Reader:
     def read(batch: Batch) -> Any:
         feeds = read_feeds(batch)
         for name, values in _arrays(feeds):
-            if values.dtype.kind == "f" and values.ndim and not math.isfinite(np.add.reduce(values, None)):
-                bad = np.argwhere(~np.isfinite(values))
-                if len(bad):  # or else only the sum overflowed
-                    raise missing_error(
-                        _culprit(batch, suspects, int(bad[0, 0])) or name, values[tuple(bad[0])], int(bad[0, 0])
-                    )
+            if bad := first_non_finite(values):
+                raise missing_error(_culprit(batch, suspects, bad[0]) or name, bad[1], bad[0])
         return feeds
 
     return read
+
+
+def refuse_non_finite_inputs(args: Sequence[Any], feeds: Mapping[str, Any]) -> None:
+    """For a model that makes no such check itself."""
+    inputs = {name: each for name, each in feeds.items() if name not in (*TARGETS, *SAMPLE_WEIGHTS)}
+    for name, values in _arrays({"inputs": tuple(args), **inputs}):
+        if bad := first_non_finite(values):
+            advice = "If the model can take that, give it the attribute allow_nan = True."
+            raise ItemError(f"cannot be predicted: {describe_non_finite(repr(name), bad[1])}. {advice}", bad[0])
 
 
 def _arrays(feeds: Mapping[Any, Any]) -> Iterator[tuple[str, np.ndarray]]:

@@ -12,6 +12,7 @@ from batchflow_lite.data.batch import Batch
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Effects
 from batchflow_lite.expressions.tree import describe_arguments
+from batchflow_lite.models.protocol import FusableModel
 from batchflow_lite.pipeline.model_store import ModelDeclaration
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
 from batchflow_lite.pipeline.state import State
@@ -37,7 +38,7 @@ def _check_target(model: Any, path: str | os.PathLike[str], fmt: str | None) -> 
     check_names("format", [fmt], ["bfl", "keras", "saved_model"])
     if (fmt == "keras") != (Path(path).suffix == ".keras"):
         raise ValueError(f"A path ends in .keras if and only if its format is 'keras', but {path} is to be {fmt!r}.")
-    if fmt != "bfl" and not hasattr(model, "export"):
+    if fmt != "bfl" and not isinstance(model, FusableModel):
         raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(model).__name__}.")
     if fmt != "saved_model" and target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of a file.")
@@ -62,6 +63,10 @@ class SaveModel(Step):
     name: Any
     path: Any
     fmt: str | None
+
+    @property
+    def uses_model(self) -> bool:
+        return True
 
     def bind(self, setting: Setting) -> Bound:
         binder, state = setting.binder(), setting.state

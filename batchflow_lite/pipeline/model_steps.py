@@ -9,15 +9,26 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch
+from batchflow_lite.errors import nearest
 from batchflow_lite.expressions import B, Binder, Effects, Expression, F, Reader, Writer
 from batchflow_lite.expressions.names import is_rowwise
 from batchflow_lite.expressions.tree import describe_arguments
-from batchflow_lite.models.protocol import FusableModel, Mode, Window, fetch_names, group, name_feeds, result_of
-from batchflow_lite.pipeline.missing import refusing_missing
-from batchflow_lite.pipeline.plan import Bound, Setting, Step
+from batchflow_lite.models.protocol import (
+    AllowsNaN,
+    BatchInfo,
+    Buffer,
+    FusableModel,
+    Mode,
+    fetch_names,
+    group,
+    name_feeds,
+)
+from batchflow_lite.pipeline.missing import refuse_non_finite_inputs, refusing_missing
+from batchflow_lite.pipeline.model_config import checker
+from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step
+from batchflow_lite.pipeline.state import State
 
-#: Stands for the weights of all Keras models that users hold, any two of which may share a layer.
-HELD_WEIGHTS = ("M", None)
+_KEYWORDS = ("fetches", "save_to", "feed_dict", "make_data")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -26,7 +37,7 @@ class BoundModelStep(Bound):
 
     model: FusableModel
     mode: Mode
-    window: Window
+    buffer: Buffer
     fetches: Any
     read_feeds: Callable[[Batch], Mapping[str, Any]]
     feeding: Effects
@@ -43,59 +54,64 @@ class ModelStep(Step):
     fetches: Any = None
     save_to: Any = None
 
-    def bind(self, setting: Setting) -> Bound:
-        feeder, storer = setting.binder(), setting.binder()
-        name, fetches = feeder.fixed(self.name, "A model's name"), feeder.fixed(self.fetches, "`fetches`")
-        model, store = setting.state.model(name), storer.writer(self.save_to)
-        setting.models[name] = model
-        named = dict(self.feeds)
-        if self.mode == "train":
-            named = {**getattr(model, "live_feeds", {}), **named}
-            setting.trained.append(model)
-        use = Effects(writes={("M", id(model))})
-        if isinstance(model, FusableModel) and model.exposed:
-            (use.writes if self.mode == "train" else use.reads).add(HELD_WEIGHTS)
+    @property
+    def uses_model(self) -> bool:
+        return True
 
-        if not _is_fusable(model, self.mode):
-            read_args, read_named = feeder.reader(self.args), _feed_reader(feeder, named)
-            method, asked = getattr(model, self.mode), {} if fetches is None else {"fetches": fetches}
-            use.opaque = True
+    def bind(self, setting: Setting) -> Bound:
+        feeder, storer, state = setting.binder(), setting.binder(), setting.state
+        name, fetches = feeder.fixed(self.name, "A model's name"), feeder.fixed(self.fetches, "`fetches`")
+        model, store, mode = state.model(name), storer.writer(self.save_to), self.mode
+        setting.models[name] = model
+        named, read_once = dict(self.feeds), state.models.read_once.get(name) if mode == "train" else None
+        if mode == "train":
+            named = {**(model.live_feeds if isinstance(model, FusableModel) else {}), **named}
+            setting.trained.append(model)
+        check_config = checker(read_once, state) if read_once else None
+        use = Effects(writes={("M", id(model))}, opaque=not can_fuse(model, mode))
+
+        if use.opaque:
+            read_args, read_named = feeder.reader(self.args), _feed_reader(feeder, named, check_config)
+            method, asked = getattr(model, mode), {} if fetches is None else {"fetches": fetches}
+            checks_inputs = mode == "predict" and not isinstance(model, FusableModel)
+            checks_inputs &= not (isinstance(model, AllowsNaN) and model.allow_nan)
 
             def call(batch: Batch) -> Batch:
-                store(batch, method(*read_args(batch), **read_named(batch), **asked))
+                args, feeds = read_args(batch), read_named(batch)
+                if checks_inputs:
+                    refuse_non_finite_inputs(args, feeds)
+                store(batch, method(*args, **feeds, **asked))
                 return batch
 
             return Bound(self, call, Effects.of([feeder.effects, storer.effects, use]))
 
-        if fetches is None and (self.mode == "predict" or self.save_to is not None):
-            fetches = "predictions" if self.mode == "predict" else "loss"
-        if isinstance(named.get("feed_dict"), Mapping):
-            named = {**named.pop("feed_dict"), **named}
+        if fetches is None and (mode == "predict" or self.save_to is not None):
+            fetches = "predictions" if mode == "predict" else "loss"
         named = {key: group(value, Expression) for key, value in name_feeds(self.args, named).items()}
-        read_feeds = _feed_reader(feeder, named)
+        read_feeds = _feed_reader(feeder, named, check_config)
+        fed = [each for kind, each in feeder.effects.reads if kind == "B" and each is not None]
         if setting.lineage or getattr(setting.run.dataset, "table", None) is not None:
-            fed = [each for kind, each in feeder.effects.reads if kind == "B" and each is not None]
             read_feeds = refusing_missing(read_feeds, setting.origins_of(fed))
-        window = model.open_window(self.mode, fetch_names(fetches), setting.run.batch_sizes)
-        readings = setting.state.readings
+        buffer = model.open_buffer(mode, fetch_names(fetches), BatchInfo(setting.run.batch_sizes, "images" in fed))
 
         def run(batch: Batch) -> Batch:
-            feeds = read_feeds(batch)
-            model.settle()
-            window.put(feeds)
-            outcome = window.flush()
-            if outcome.error is not None:
-                raise outcome.error
-            if outcome.loss is not None:
-                readings["loss"] = outcome.loss
-            store(batch, result_of(outcome, 0, fetches))
+            results = model.run_step(buffer, read_feeds(batch), mode)
+            if results.loss is not None:
+                state.readings["loss"] = results.loss
+            store(batch, results.of_step(0, fetches))
             return batch
 
         effects = Effects.of([feeder.effects, storer.effects, use])
         return BoundModelStep(
-            self, run, effects, rowwise=is_rowwise(named), model=model, mode=self.mode, window=window, fetches=fetches,
+            self, run, effects, rowwise=is_rowwise(named), model=model, mode=mode, buffer=buffer, fetches=fetches,
             read_feeds=read_feeds, feeding=feeder.effects, store=store, storing=storer.effects,
         )  # fmt: skip
+
+    def blame(self, error: BaseException, batch: Batch | None = None) -> None:
+        for name in self.feeds:  # any keyword is a feed, so a typo for one of ours fails as a feed
+            if name not in _KEYWORDS and repr(name) in str(error) and (match := nearest(name, _KEYWORDS, cutoff=0.7)):
+                error.add_note(f"{name!r} was taken for a feed. Did you mean {match[0]!r}?")
+        super().blame(error, batch)
 
     def __repr__(self) -> str:
         options = {"fetches": self.fetches, "save_to": self.save_to}
@@ -103,21 +119,34 @@ class ModelStep(Step):
         return f"{self.mode}_model({describe_arguments((self.name, *self.args), named)})"
 
 
-def _is_fusable(model: Any, mode: Mode) -> bool:
+def training_steps(plan: Plan) -> list[ModelStep]:
+    """The `train_model` steps of a plan."""
+    return [step for step in plan.walk() if isinstance(step, ModelStep) and step.mode == "train"]
+
+
+def trained_models(state: State) -> dict[str, Any]:
+    """The models that a pipeline trains, by name."""
+    names = sorted({state.fixed(step.name, "A model's name") for step in training_steps(state.plan)})
+    return {name: state.model(name) for name in names}
+
+
+def can_fuse(model: Any, mode: Mode) -> bool:
     """A subclass's own `train` or `predict` is users' code, and is called for each batch."""
     return isinstance(model, FusableModel) and getattr(type(model), mode) is getattr(FusableModel, mode)
 
 
-def _feed_reader(binder: Binder, named: Mapping[str, Any]) -> Reader:
+def _feed_reader(binder: Binder, named: Mapping[str, Any], check: Callable[[Batch], None] | None) -> Reader:
     """A function from a batch to its feeds, with those from `feed_dict` and `make_data` among them."""
     named = dict(named)
     makers = [named.pop(key) for key in ("feed_dict", "make_data") if key in named]
     readers = [(binder.fixed(name, "A feed's name"), binder.reader(value)) for name, value in named.items()]
-    if not makers:
+    if not makers and check is None:
         return lambda batch: {name: read(batch) for name, read in readers}
     read_more = binder.reader([each if isinstance(each, Expression | Mapping) else F(each)(B()) for each in makers])
 
     def read_all(batch: Batch) -> dict[str, Any]:
+        if check is not None:
+            check(batch)
         feeds = {name: read(batch) for name, read in readers}
         for more in read_more(batch):
             if not isinstance(more, Mapping):

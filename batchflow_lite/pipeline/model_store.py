@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 from batchflow_lite.config import Config
 from batchflow_lite.errors import UnknownNameError, nearest, unknown
 from batchflow_lite.expressions.tree import describe, describe_arguments
-from batchflow_lite.models.protocol import Model
+from batchflow_lite.models.protocol import FusableModel, Model, Seedable
 from batchflow_lite.models.sklearn import SklearnModel
 from batchflow_lite.parallel.turns import await_turn
+from batchflow_lite.pipeline.model_config import ConfigValue, read_model_config
 from batchflow_lite.pipeline.plan import Declaration
 from batchflow_lite.rng import derive_seed
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline.state import State
-
-_RATE_KEYS = ("optimizer/learning_rate", "optimizer/lr")
 
 
 class ModelDeclaration(Declaration):
@@ -39,25 +38,31 @@ class InitModel(ModelDeclaration):
     name: Any
     #: A `Config`, or an expression that gives one.
     config: Any
-    #: Holds a static model, for every pipeline that has this declaration.
+    #: Holds a static model and what its config read, for every pipeline that has this declaration.
     shared: list[Any] = field(default_factory=list)
 
     def obtain(self, name: str, state: State) -> Any:
-        if self.shared:
-            return self.shared[0]
-        source = state.fixed(self.model, "A model")
-        config = Config(self.config if isinstance(self.config, Config) else state.evaluate(self.config))
-        live_rates = [config.pop(key) for key in _RATE_KEYS if not state.binder().is_fixed(config.get(key))]
-        if self.mode == "dynamic" and _is_instance(source):
-            raise TypeError(
-                f"Each pipeline builds its own 'dynamic' model, but {describe(source)} is built already. "
-                "Pass a function or a class that makes it, or use 'static' to train this one in place."
-            )
-        model = as_model(source, Config(state.evaluate(config)))
-        if live_rates:
-            model.live_feeds = {"learning_rate": live_rates[0]}
-        if self.mode == "static":
-            self.shared.append(model)
+        if not self.shared:
+            source = state.fixed(self.model, "A model")
+            if self.mode == "dynamic" and _is_instance(source):
+                raise TypeError(
+                    f"Each pipeline builds its own 'dynamic' model, but {describe(source)} is built already. "
+                    "Pass a function or a class that makes it, or use 'static' to train this one in place."
+                )
+            config = read_model_config(self.config, state)
+            model = as_model(source, config.values)
+            if config.live_feeds:
+                if not isinstance(model, FusableModel):
+                    raise TypeError(
+                        f"{type(model).__name__} reads its config once, so it cannot follow "
+                        f"{describe(config.live_feeds)}. Give that to train_model as an argument."
+                    )
+                model.live_feeds = config.live_feeds
+            if self.mode == "dynamic":
+                state.models.read_once[name] = config.read_once
+                return model
+            self.shared.extend([model, config.read_once])
+        model, state.models.read_once[name] = self.shared
         return model
 
     def __repr__(self) -> str:
@@ -92,6 +97,8 @@ class ModelStore:
         self._seed: int | None = None
         self.declarations: dict[str, ModelDeclaration] = {}
         self.held: dict[str, Any] = {}
+        #: For each model, the expressions that it was built from.
+        self.read_once: dict[str, list[ConfigValue]] = {}
 
     def declare(self, name: str, declaration: ModelDeclaration) -> None:
         earlier = self.declarations.setdefault(name, declaration)
@@ -125,6 +132,7 @@ class ModelStore:
         """Let a name stand for another model from now on."""
         self.declarations[name] = declaration
         self.held.pop(name, None)
+        self.read_once.pop(name, None)
 
     def seed(self, seed: int) -> None:
         """Fix the initial weights and random state of models that are not built yet."""
@@ -133,7 +141,7 @@ class ModelStore:
             self._reseed(name)
 
     def _reseed(self, name: str) -> None:
-        if self._seed is not None and hasattr(self.held[name], "reseed"):
+        if self._seed is not None and isinstance(self.held[name], Seedable):
             self.held[name].reseed(derive_seed(self._seed, "model", str(name)))
 
     def _declaration(self, name: str) -> ModelDeclaration:

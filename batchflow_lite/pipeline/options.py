@@ -50,6 +50,8 @@ class RunOptions(TypedDict, total=False):
     checkpoint: str | os.PathLike[str]
     #: Steps between checkpoints. By default each epoch, but never so often that saving takes 5% of the time.
     checkpoint_every: int
+    #: Resume although the steps, the code or the data have changed. The error for such a change gives its value.
+    checkpoint_version: str
     #: Let a checkpoint that holds users' own objects run the code that restores them.
     trust: bool
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
@@ -15,13 +14,14 @@ from batchflow_lite.data.batch import Batch, filled
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor, read_count
 from batchflow_lite.display.plots import plot_histories
-from batchflow_lite.errors import check_names, nearest
+from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import B, Expression, F
 from batchflow_lite.expressions.modes import read_mode
+from batchflow_lite.fingerprint import parts_of
 from batchflow_lite.models.protocol import group
 from batchflow_lite.parallel.turns import Stays, await_turn
 from batchflow_lite.pipeline import fitting, lone
-from batchflow_lite.pipeline.checkpoint import checkpointing
+from batchflow_lite.pipeline.callback import Callback
 from batchflow_lite.pipeline.collect import Collect
 from batchflow_lite.pipeline.combining import Merge
 from batchflow_lite.pipeline.data_chain import DataChain
@@ -112,10 +112,8 @@ class Pipeline(DataChain, Synonyms, Stays):
     def __getattr__(self, name: str) -> Callable[..., Self]:
         if name.startswith("_"):
             return object.__getattribute__(self, name)  # type: ignore[no-any-return]
-        own = tuple(each for each in dir(type(self)) if not each.startswith("_"))
-        # A template's batch class may not exist yet, so only a slip for one of our own methods is sure.
-        if self._dataset is not None or nearest(name, own, cutoff=0.8):
-            self._check_action(name, own)
+        if self._dataset is not None:  # a template's batch class may not exist yet
+            self._check_action(name, self._dataset.batch_class)
 
         def add_action(*args: Any, **kwargs: Any) -> Any:
             return self._add(Action(name, args, kwargs))
@@ -145,7 +143,8 @@ class Pipeline(DataChain, Synonyms, Stays):
             raise ValueError("Cannot add pipelines of different datasets. Add templates, and bind their sum.")
         total = self._extend(other._plan) << other._config
         total._options |= other._options
-        return total if other._dataset is None else total << other._dataset
+        dataset = self._dataset if other._dataset is None else other._dataset
+        return total if dataset is None else total << dataset
 
     def __mul__(self, times: Any) -> Self:
         """Repeat the steps."""
@@ -161,7 +160,7 @@ class Pipeline(DataChain, Synonyms, Stays):
         """Bind a dataset, or merge in a config."""
         bound = self._extend(Plan())
         if isinstance(other, Dataset):
-            bound._dataset = other
+            bound._dataset, bound._plan = other, bound._plan.for_class(other.batch_class)
         elif isinstance(other, Mapping):
             bound._config.update(other)
         else:
@@ -175,14 +174,15 @@ class Pipeline(DataChain, Synonyms, Stays):
         dataset = self._dataset if dataset is None else dataset
         if not isinstance(dataset, Dataset):
             raise TypeError(f"Expected a Dataset to fit on, such as dataset.train, found {type(dataset).__name__}.")
-        return self._with_plan(fitting.fit(self, self._plan, self._config, dataset, batch_size))
+        plan = self._plan.for_class(dataset.batch_class)
+        return self._with_plan(fitting.fit(self, plan, self._config, dataset, batch_size))
 
     def inverse(self) -> Self:
         """A template that maps each fitted step's `dst` back to its source, in the original units or labels."""
         return type(self)()._with_plan(fitting.invert(self._plan))
 
-    def _has_action(self, name: str) -> bool:
-        return is_any_action(name) if self._dataset is None else is_action(self._dataset.batch_class, name)
+    def _batch_class(self) -> type[Batch] | None:
+        return None if self._dataset is None else self._dataset.batch_class
 
     def _extend(self, addition: Plan) -> Self:
         return self._with_plan(self._plan + addition)
@@ -198,10 +198,10 @@ class Pipeline(DataChain, Synonyms, Stays):
         derived._plan, derived._options = plan, dict(self._options)
         return derived
 
-    def _check_action(self, name: str, also: tuple[str, ...]) -> None:
+    def _check_action(self, name: str, batch_class: type[Batch]) -> None:
         if not is_any_action(name) and find_function(name, self._plan.namespaces) is None:
-            batch_class = Batch if self._dataset is None else self._dataset.batch_class
-            raise AttributeError(unknown_action(name, batch_class, also))
+            methods = tuple(each for each in dir(type(self)) if not each.startswith("_"))
+            raise AttributeError(unknown_action(name, batch_class, methods))
 
     # Running
 
@@ -222,8 +222,13 @@ class Pipeline(DataChain, Synonyms, Stays):
             self._close()
             run_replicated(self._state, settings, replicas)
             return self
-        with nullcontext() if settings.get("checkpoint") is None else checkpointing(settings) as checkpoints:
-            self._start(self._plan.steps, settings, checkpoints=checkpoints).complete()
+        if settings.get("checkpoint") is None:
+            self._start(self._plan.steps, settings).complete()
+            return self
+        from batchflow_lite.pipeline.checkpoint import checkpointing
+
+        with checkpointing(self._state, settings) as checkpoint:
+            self._start(self._plan.steps, settings, [checkpoint]).complete()
         return self
 
     def gen_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Iterator[Batch]:
@@ -301,7 +306,7 @@ class Pipeline(DataChain, Synonyms, Stays):
             self._state.variables.reset()
         if "models" in parts:
             self._state.models.held.clear()
-            self._state.progress.clear()
+            self._state.on_models_reset()
         return self
 
     def explain(self) -> str:
@@ -311,8 +316,10 @@ class Pipeline(DataChain, Synonyms, Stays):
     def _read(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
         return self._state.evaluate(read_options(args, options, self._options))
 
-    def _start(self, steps: tuple[Step, ...], options: Mapping[str, Any], **how: Any) -> Run:
-        if how.get("checkpoints") is None and any(options.get(name) for name in ("checkpoint", "checkpoint_every")):
+    def _start(
+        self, steps: tuple[Step, ...], options: Mapping[str, Any], callbacks: Sequence[Callback] = (), **how: Any
+    ) -> Run:
+        if not callbacks and any(options.get(name) for name in ("checkpoint", "checkpoint_every")):
             raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
         if options.get("replicas") is not None:
             raise TypeError("`replicas` is an option of `run` alone.")
@@ -320,7 +327,11 @@ class Pipeline(DataChain, Synonyms, Stays):
             self._open[1].abandon()
         if options.get("reset") and not how.get("continues"):
             self.reset(("iter", "variables", "models") if options["reset"] is True else options["reset"])
-        run = Run(self._state, steps, options, **how)
+        if options.get("plot"):
+            from batchflow_lite.pipeline.live import LivePlot
+
+            callbacks = [*callbacks, LivePlot(options["plot"], self._state)]
+        run = Run(self._state, steps, options, callbacks, **how)
         self._open = None
         return run
 
@@ -360,11 +371,9 @@ class Pipeline(DataChain, Synonyms, Stays):
         return name in self._state.variables
 
     def set_variable(self, name: str, value: Any, mode: str = "w") -> None:
-        """Store a value now. A new name makes a variable, unless it looks like a slip for one that exists."""
-        variables = self._state.variables
-        if name not in variables and not nearest(name, variables.names, cutoff=0.75):
-            InitVariable(name).declare(self._state)
-        variables.writer(name, read_mode(mode))(value)
+        """Store a value now. A new name makes a variable."""
+        InitVariable(name).declare(self._state)
+        self._state.variables.writer(name, read_mode(mode))(value)
 
     def delete_variable(self, name: str) -> None:
         """Remove a variable now."""
@@ -399,12 +408,19 @@ class Pipeline(DataChain, Synonyms, Stays):
         others = (each for each in self._plan.declarations if each is not state.models.declarations.get(name))
         self._plan = state.plan = replace(self._plan, declarations=(*others, loaded))
         state.models.replace(name, loaded)
-        state.progress.clear()
+        state.on_models_reset()
         return self
 
     def plot(self, *variables: str, log: bool | None = None) -> Any:
         """A figure of these variables' histories, by default all, on one axis of training steps."""
         return plot_histories(histories(self._state, variables), log)
+
+
+@parts_of.register
+def _(pipeline: Pipeline) -> Any:
+    from batchflow_lite.pipeline import job  # noqa: F401  # it registers the parts of a state
+
+    return pipeline._state, pipeline._options
 
 
 def _components(batch: Batch) -> tuple[Any, ...]:

@@ -6,25 +6,25 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchflow_lite.data.actions import is_action
 from batchflow_lite.data.batch import Batch, RunContext, index_of, iteration_of
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column
 from batchflow_lite.errors import ItemError
 from batchflow_lite.expressions import Binder, Effects
+from batchflow_lite.pipeline.callback import Callback
 
 if TYPE_CHECKING:
-    from batchflow_lite.pipeline.intervals import Every
     from batchflow_lite.pipeline.state import State
-    from batchflow_lite.pipeline.validation import Validate
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
-_MOST_IDS_SHOWN = 128
+_MOST_IDS_SHOWN = 8
 
 
 def _users_line() -> str:
@@ -71,8 +71,28 @@ class Declaration(Written):
     def declare(self, state: State) -> None: ...
 
 
+class CallbackSpec(Written):
+    """Something to do between batches."""
+
+    @abstractmethod
+    def create(self, state: State) -> Callback: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Step(Written):
     """Something to do for each batch."""
+
+    #: What the user wrote, as a call of an action. It stands in for a built-in step if the batch class has that action.
+    as_action: Any = field(default=None, kw_only=True, compare=False)
+
+    def for_class(self, batch_class: type[Batch]) -> Step:
+        """The step that batches of this class take."""
+        is_own = self.as_action is not None and is_action(batch_class, self.as_action.name)
+        return self.as_action if is_own else self
+
+    @property
+    def uses_model(self) -> bool:
+        return False
 
     @abstractmethod
     def bind(self, setting: Setting) -> Bound:
@@ -149,13 +169,21 @@ class Plan:
     steps: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
     namespaces: tuple[Any, ...] = ()
-    validations: tuple[Validate, ...] = ()
+    validations: tuple[Any, ...] = ()
     #: The batch class that a saved pipeline was written for.
     batch_classes: tuple[type[Batch], ...] = ()
-    intervals: tuple[Every, ...] = ()
+    intervals: tuple[CallbackSpec, ...] = ()
 
     def __add__(self, other: Plan) -> Plan:
         return Plan(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))
+
+    @property
+    def callbacks(self) -> tuple[CallbackSpec, ...]:
+        return *self.validations, *self.intervals
+
+    def for_class(self, batch_class: type[Batch]) -> Plan:
+        """The plan with this class's own actions in place of the built-in steps of the same names."""
+        return replace(self, steps=tuple(each.for_class(batch_class) for each in self.steps))
 
     def walk(self) -> Iterator[Step]:
         """Every step that runs for each batch."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.config import Config
+from batchflow_lite.data.actions import is_action
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.making import batch_maker, detach, reattach
 from batchflow_lite.data.schedule import Walk
@@ -21,11 +22,12 @@ from batchflow_lite.parallel.executor import Executor, Task, most_workers
 from batchflow_lite.parallel.turns import Absent, gated, refuse_turn
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel
-from batchflow_lite.pipeline.plan import Bound, Plan, Setting, show_ids
+from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step, show_ids
 from batchflow_lite.pipeline.profile import Profile
 from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.steps import bind_all, run_all
+from batchflow_lite.pipeline.steps import Action, bind_all, run_all
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
+from batchflow_lite.references import VariableWatch, class_members, is_user_code
 from batchflow_lite.storage import archive
 
 #: A cluster loses machines for reasons of its own, so there a batch is run again after its worker's death.
@@ -84,6 +86,7 @@ class Prefetcher:
         if self._executor is None:
             self._executor = Executor(self._target, min(self._depth, most_workers(self._target)))
         self._inputs, self._ahead = self._read_inputs(), self._walk.fork()
+        self._variables = VariableWatch(_code_of([each.step for each in self._steps], self._setting.batch_class))
         is_local = self._target == "threads"
         self._job = (
             _job(self._steps, self._setting) if is_local else _RemoteJob(self._steps, self._setting, self._reads)
@@ -101,13 +104,23 @@ class Prefetcher:
     def _have_inputs_changed(self) -> bool:
         """Whether an action or the caller has replaced something that the batches under way were made with."""
         now = self._read_inputs()
-        return now.keys() != self._inputs.keys() or any(now[key] is not self._inputs[key] for key in now)
+        is_same = now.keys() == self._inputs.keys() and all(now[key] is self._inputs[key] for key in now)
+        return not is_same or self._variables.has_changed()
 
     def _read_inputs(self) -> dict[Any, Any]:
         state = self._setting.state
         leaves = _config_read(state.config, self._reads).flatten().items()
         attributes = {(kind, name): vars(state.dataset).get(name) for kind, name in self._reads if kind == "D"}
         return {key: value for key, value in leaves if not isinstance(value, Config)} | attributes
+
+
+def _code_of(steps: Sequence[Step], batch_class: type[Batch]) -> list[Any]:
+    """The functions that these steps are given, their actions, and the methods that those may call."""
+    inner = [each for step in steps for each in step.walk()]
+    names = {each.name for each in inner if isinstance(each, Action)}
+    members = [pair for kind in batch_class.__mro__ if is_user_code(kind) for pair in class_members(kind).items()]
+    methods = [member for name, member in members if name in names or not is_action(batch_class, name)]
+    return [methods, [list(vars(each).values()) for each in inner]]
 
 
 def _config_read(config: Config, reads: set[tuple[str, Any]]) -> Config:

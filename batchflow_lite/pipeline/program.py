@@ -14,7 +14,7 @@ from batchflow_lite.pipeline.fusion import Segment, find_segments, takes_whole_w
 from batchflow_lite.pipeline.leading import count_leading
 from batchflow_lite.pipeline.plan import Bound, Setting, Step
 from batchflow_lite.pipeline.profile import Profile
-from batchflow_lite.pipeline.queue import MOST_KEPT_BYTES, Queue
+from batchflow_lite.pipeline.queue import MAX_KEPT_BYTES, Queue
 from batchflow_lite.pipeline.steps import bind_all, run_all
 
 
@@ -53,7 +53,8 @@ class Program:
         if profile is not None:
             for each in own:
                 each.run = profile.timed(each.step, each.run)
-        self.queue = Queue(setting.state, setting.run, fused, profile)
+        has_user_code = self.constructs_batches or any(each.effects.runs_user_code for each in self.bound)
+        self.queue = Queue(setting.state, setting.run, fused, profile, has_user_code)
         #: The steps that the caller runs for each batch.
         self.steps = self._route(own, fused) if fused else own
         self._tails = [self.steps[n + 1 :] for n, each in enumerate(self.steps) if isinstance(each.step, Rebatch)]
@@ -73,25 +74,25 @@ class Program:
     @property
     def room(self) -> int:
         """How many batches `run_joined` takes next."""
-        return min(self.queue.limit, self.queue.lanes[0].call.window.capacity, self._most_joined)
+        return min(self.queue.limit, self.queue.pending[0].call.buffer.capacity, self._most_joined)
 
     def run_joined(self, joined: Batch, sizes: Sequence[int]) -> bool:
         """Run several batches that were made as one. `False` means that none ran, and each must on its own."""
-        (lane,) = self.queue.lanes
+        (pending,) = self.queue.pending
         try:
             joined = run_all(self.steps[:-1], joined)
-            self.queue.put(lane, joined, lane.call.read_feeds(joined), sizes)
+            self.queue.put(pending, joined, pending.call.read_feeds(joined), sizes)
         except Exception:  # only a batch at a time can tell whose error it is
             self.joins = False
-            self.queue.drain()
+            self.queue.flush()
             return False
         size = sum(getattr(each, "nbytes", 0) for each in vars(joined).values())
-        self._most_joined = max(1, MOST_KEPT_BYTES * len(sizes) // size)
-        self.queue.drain()
+        self._most_joined = max(1, MAX_KEPT_BYTES * len(sizes) // size)
+        self.queue.flush()
         return True
 
     def _route(self, own: list[Bound], fused: Sequence[Segment]) -> list[Bound]:
-        entrances = {lane.call: self.queue.entrance(lane) for lane in self.queue.lanes}
+        entrances = {pending.call: self.queue.entrance(pending) for pending in self.queue.pending}
         followers = {follower for segment in fused for follower in segment.followers}
         steps = [
             Bound(each.step, entrances[each], each.effects) if each in entrances else each
@@ -101,10 +102,10 @@ class Program:
         return [self._guard(each) if each.effects.opaque else each for each in steps]
 
     def _guard(self, bound: Bound) -> Bound:
-        drain_if_exposed, run = self.queue.drain_if_exposed, bound.run
+        flush_if_exposed, run = self.queue.flush_if_exposed, bound.run
 
         def guarded(batch: Batch) -> Batch:
-            drain_if_exposed()
+            flush_if_exposed()
             return run(batch)
 
         return replace(bound, run=guarded)

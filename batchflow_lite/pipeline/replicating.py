@@ -16,19 +16,19 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from batchflow_lite.data.schedule import Schedule
 from batchflow_lite.errors import WorkerError, import_extra
 from batchflow_lite.models.protocol import FusableModel
-from batchflow_lite.parallel import cluster
+from batchflow_lite.parallel import cluster, ray_internals
 from batchflow_lite.parallel.parcels import Parcel, pack, read_reply, reply, unpack
-from batchflow_lite.pipeline.checkpoint import Checkpoints, restore_progress, take_progress
+from batchflow_lite.parallel.process_state import Environment
+from batchflow_lite.pipeline.checkpoint import Checkpoint, get_run_state, set_run_state
 from batchflow_lite.pipeline.model_files import SaveModel
+from batchflow_lite.pipeline.model_steps import trained_models
 from batchflow_lite.pipeline.model_store import ImportModel, ModelDeclaration
 from batchflow_lite.pipeline.run import Run
 from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.validation import trained_models
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
 from batchflow_lite.storage import archive
 from batchflow_lite.storage.files import owning, replacing
@@ -58,8 +58,11 @@ def run_replicated(state: State, options: Mapping[str, Any], replicas: int) -> N
         folder = Path(name).expanduser().absolute()
         with owning(folder), tempfile.TemporaryDirectory(prefix=".ray-", dir=folder) as exchange:
             job = _Job.of(state, {**options, "seed": seed, "replicas": None}, folder, Path(exchange))
-            restore_progress(state, archive.from_bytes(_train(job, replicas), "checkpoint", VOCABULARY))
-    state.run_once((*(step for step in state.plan.steps if isinstance(step, SaveModel)), *state.plan.after))
+            set_run_state(state, archive.from_bytes(_train(job, replicas), "checkpoint", VOCABULARY))
+    state.run_once(
+        (*(step for step in state.plan.steps if isinstance(step, SaveModel)), *state.plan.after),
+        state.latest_batch("after"),
+    )
 
 
 def _train(job: _Job, replicas: int) -> bytes:
@@ -67,16 +70,18 @@ def _train(job: _Job, replicas: int) -> bytes:
     content, arrays = pack(job, shares_arrays=True, copies_state=True)
     trainer = import_extra("ray.train.tensorflow", "ray").TensorflowTrainer(
         _on_replica,
-        train_loop_config={"content": content, "arrays": [ray.put(each) for each in arrays]},
+        train_loop_config={
+            "content": content,
+            "arrays": [ray.put(each) for each in arrays],
+            "environment": Environment.current(with_variables=False),
+        },
         scaling_config=train.ScalingConfig(
             num_workers=replicas, use_gpu=ray.cluster_resources().get("GPU", 0) >= replicas
         ),
         run_config=train.RunConfig(storage_path=str(job.exchange), failure_config=train.FailureConfig(_MOST_DEATHS)),
     )
-    # Its cleaner asks the dashboard whether we are alive. A local cluster has none, and ends with us anyway.
-    cleaner = "ray.train.v2.api.data_parallel_trainer.PlacementGroupCleanerCallback"
     try:
-        with mock.patch(cleaner, object, create=True) if cluster.is_local() else nullcontext():
+        with ray_internals.training(cluster.is_local()):
             trainer.fit()
     except train.TrainingFailedError as error:
         raise WorkerError(f"The replicas failed {_MOST_DEATHS + 1} times. The last time: {error}") from error
@@ -88,12 +93,13 @@ def _on_replica(config: Mapping[str, Any]) -> None:
     import ray.train
 
     os.environ.pop("TF_USE_LEGACY_KERAS", None)  # Ray sets it, and it would make `tf.keras` another library
-    from batchflow_lite.models.tf.replicas import join_machines
+    from batchflow_lite.models.tf.training.replicas import join_machines
 
     place = json.loads(os.environ["TF_CONFIG"])
     port = int(place["cluster"]["worker"][place["task"]["index"]].rpartition(":")[2])
     with cluster.tying_to_loopback(port) if cluster.is_local() else nullcontext():
         join_machines()
+    config["environment"].apply()  # Ray Train starts a replica in a folder of its own
     job: _Job = unpack(Parcel(config["content"], ray.get(list(config["arrays"]))))
     if not job.exchange.is_dir():
         raise FileNotFoundError(f"This machine cannot see {job.folder}. Give `checkpoint=` a folder that all share.")
@@ -115,7 +121,7 @@ class _Job:
     @classmethod
     def of(cls, state: State, options: dict[str, Any], folder: Path, exchange: Path) -> _Job:
         made = {name: state.model(name) for name in state.models.declarations}
-        built = {name: each for name, each in made.items() if not isinstance(each, FusableModel) or each.get_state()}  # type: ignore[attr-defined]
+        built = {name: each for name, each in made.items() if not isinstance(each, FusableModel) or each.get_state()}
         declarations = [
             replace(each, shared=[]) if hasattr(each, "shared") else each  # type: ignore[call-arg]
             for each in state.plan.declarations
@@ -124,7 +130,7 @@ class _Job:
         steps = tuple(step for step in state.plan.steps if not isinstance(step, SaveModel))
         plan = replace(state.plan, declarations=tuple(declarations), steps=steps, before=(), after=())
         models = {name: archive.to_bytes("model", each, VOCABULARY) for name, each in built.items()}
-        progress = archive.to_bytes("checkpoint", take_progress(state) | {"models": {}}, VOCABULARY)
+        progress = archive.to_bytes("checkpoint", get_run_state(state) | {"models": {}}, VOCABULARY)
         return cls(state.pipeline._with_plan(plan), models, progress, options, folder, exchange)
 
     def errors(self) -> list[Path]:
@@ -144,18 +150,18 @@ class _Job:
                 time.sleep(0.1)
         else:
             if rank == 0:
-                self._leave(_RESULT, reply(lambda: archive.to_bytes("checkpoint", take_progress(state), VOCABULARY)))
+                self._leave(_RESULT, reply(lambda: archive.to_bytes("checkpoint", get_run_state(state), VOCABULARY)))
 
     def _train(self, is_first: bool) -> State:
         state: State = self.pipeline._state
         for name, content in self.models.items():
             ImportModel(name, archive.from_bytes(content, "model", VOCABULARY)).declare(state)
-        restore_progress(state, archive.from_bytes(self.progress, "checkpoint", VOCABULARY))
-        options: dict[str, Any] = self.options | {"bar": is_first and self.options.get("bar")}
-        checkpoints = Checkpoints(
-            self.folder, options.get("checkpoint_every"), options.get("trust", False), [], is_first
-        )
-        Run(state, state.plan.steps, options, checkpoints=checkpoints).complete()
+        set_run_state(state, archive.from_bytes(self.progress, "checkpoint", VOCABULARY))
+        options: dict[str, Any] = self.options | {
+            "bar": is_first and self.options.get("bar"),
+            "checkpoint": self.folder,
+        }
+        Run(state, state.plan.steps, options, [Checkpoint(state, self.folder, options, [], is_first)]).complete()
         return state
 
     def _leave(self, name: str, content: bytes) -> None:

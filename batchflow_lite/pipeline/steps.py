@@ -7,7 +7,7 @@ import inspect
 import os
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,8 @@ class Action(Step):
                 kwargs = dict(self.kwargs)
                 return Call(function, self.args, kwargs, kwargs.pop("save_to", None)).bind_as(self, setting)
             if not is_any_action(name):  # another class's action may suit a batch that an earlier step returns
-                raise AttributeError(unknown_action(name, batch_class))
+                own = (each for each in dir(type(setting.state.pipeline)) if not each.startswith("_"))
+                raise AttributeError(unknown_action(name, batch_class, tuple(own)))
         source = self.data_source(batch_class)
         if setting.has_own_data and source is not None and setting.binder().is_fixed(source):
             return Bound(self, lambda batch: batch, Effects(), is_idle=True)
@@ -215,6 +216,10 @@ class Group(Step):
 
         return Bound(self, run, Effects.of([binder.effects, *(each.effects for each in inner)]))
 
+    def for_class(self, batch_class: type[Batch]) -> Step:
+        steps = tuple(each.for_class(batch_class) for each in self.steps)
+        return self if steps == self.steps else replace(self, steps=steps)
+
     def blame(self, error: BaseException, batch: Batch | None = None) -> None:
         if not getattr(error, "__notes__", None):  # else a step inside has, and more exactly
             super().blame(error, batch)
@@ -253,7 +258,7 @@ def bind_all(steps: tuple[Step, ...], setting: Setting) -> list[Bound]:
     bound = []
     for step in steps:
         try:
-            bound.append(step.bind(setting))
+            bound.append(step.for_class(setting.batch_class).bind(setting))
             if setting.joined and (not bound[-1].is_idle or step is steps[-1]):
                 raise TypeError("`join` passes its batches to the next step, which must be an action.")
         except Exception as error:

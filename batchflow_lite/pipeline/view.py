@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from batchflow_lite.display.html import Table, card, counted
+from batchflow_lite.models.protocol import FusableModel
 from batchflow_lite.pipeline.explain import notes_on
 from batchflow_lite.pipeline.state import State
 
@@ -13,7 +14,7 @@ def show_pipeline(state: State) -> str:
     plan, notes = state.plan, {} if state.program is None else notes_on(state.program)
     steps: list[list[Any]] = [["before", repr(each), ""] for each in plan.before]
     steps += [[n + 1, repr(each), "\n".join(notes.get(n, ()))] for n, each in enumerate(plan.steps)]
-    steps += [["between batches", repr(each), ""] for each in (*plan.validations, *plan.intervals)]
+    steps += [["between batches", repr(each), ""] for each in plan.callbacks]
     steps += [["after", repr(each), ""] for each in plan.after]
     header = ["", "step", "in the last run" if notes else ""]
     values = state.variables.values
@@ -36,5 +37,5 @@ def show_pipeline(state: State) -> str:
 
 
 def _size_of(model: Any) -> str:
-    count = getattr(model, "count_weights", lambda: None)()
+    count = model.count_weights() if isinstance(model, FusableModel) else None
     return "" if count is None else f"{count:,} weights"

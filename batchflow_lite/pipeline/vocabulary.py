@@ -16,20 +16,18 @@ from batchflow_lite.data.schedule import Cursor
 from batchflow_lite.expressions import draws, names, tree
 from batchflow_lite.expressions.binder import Bindable
 from batchflow_lite.models.metrics import ClassificationMetrics, RegressionMetrics, SegmentationMetrics
-from batchflow_lite.models.protocol import FusableModel
 from batchflow_lite.pipeline import steps
 from batchflow_lite.pipeline.combining import Rebatch
 from batchflow_lite.pipeline.model_steps import ModelStep
 from batchflow_lite.pipeline.model_store import ImportModel, InitModel
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.table_steps import FittedStep, Stack
-from batchflow_lite.pipeline.validation import Progress
 from batchflow_lite.pipeline.variables import InitVariable
 from batchflow_lite.storage.codec import Kind, Vocabulary
 from batchflow_lite.tables.categories import Encoding
 from batchflow_lite.tables.transforms import Filling, Scaling, Transformation
 
-_IMAGES = "batchflow_lite.images.batch"
+_IMAGES, _TF_MODEL = "batchflow_lite.images.batch", "batchflow_lite.models.tf.model"
 _METRICS = (ClassificationMetrics, RegressionMetrics, SegmentationMetrics)
 _TYPES = (list, dict, set, bool, int, float, np.float16, np.float32, np.float64, np.uint8, np.int32, np.int64, np.bool_)
 _CONSTANTS: dict[str, Any] = {
@@ -43,7 +41,7 @@ _CONSTANTS: dict[str, Any] = {
 
 def _record(kind: type, is_harmless: Callable[[Any], bool] = lambda value: True) -> Kind:
     """A dataclass, stored as its fields."""
-    fields = {each.name.lstrip("_"): each.name for each in dataclasses.fields(kind)}
+    fields = {each.name.lstrip("_"): each.name for each in dataclasses.fields(kind) if each.name != "as_action"}
 
     def take_apart(value: Any) -> dict[str, Any]:
         parts = {name: getattr(value, field) for name, field in fields.items()}
@@ -77,8 +75,9 @@ def _read_tf_model(**fields: Any) -> Any:
     return (fields.pop("kind") or TFModel).from_fields(**fields)
 
 
-def _is_images_batch(value: Any) -> bool:
-    return isinstance(value, type) and (value.__module__, value.__name__) == (_IMAGES, "ImagesBatch")
+def _is_named(value: Any, module: str, name: str) -> bool:
+    """Whether it is this class, which is not imported until it is needed."""
+    return isinstance(value, type) and (value.__module__, value.__name__) == (module, name)
 
 
 def _images_batch() -> Any:
@@ -128,7 +127,7 @@ VOCABULARY = Vocabulary(
         "fitted step": _record(FittedStep),
         "stack step": _record(Stack),
         "rebatch step": _record(Rebatch, lambda each: each.function is None and "batch_class" not in each.options),
-        "ImagesBatch": Kind(_is_images_batch, lambda value: {}, _images_batch),
+        "ImagesBatch": Kind(lambda value: _is_named(value, _IMAGES, "ImagesBatch"), lambda value: {}, _images_batch),
         "encoding": _record(Encoding),
         "scaling": _record(Scaling),
         "filling": _record(Filling),
@@ -137,12 +136,12 @@ VOCABULARY = Vocabulary(
         "new model": _record(InitModel, lambda each: _is_literal(each.model)),
         "model": _record(ImportModel, lambda each: _is_literal(each.source)),
         "cursor": _record(Cursor),
-        "validation progress": _record(Progress),
+        "validation progress": Kind(lambda value: False, dict, dict),  # version 1 alone; it is a dict now
         "classification metrics": attributes(ClassificationMetrics),
         "segmentation metrics": attributes(SegmentationMetrics),
         "regression metrics": attributes(RegressionMetrics),
         "TFModel": Kind(
-            lambda value: isinstance(value, FusableModel) and hasattr(value, "to_fields"),
+            lambda value: any(_is_named(each, _TF_MODEL, "TFModel") for each in type(value).__mro__),
             lambda value: value.to_fields(),
             _read_tf_model,
         ),

@@ -12,19 +12,18 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.dataset import Dataset
-from batchflow_lite.expressions import V
+from batchflow_lite.models.protocol import FusableModel
 from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.pipeline.model_files import LoadModel, SaveModel
+from batchflow_lite.pipeline.model_steps import training_steps
 from batchflow_lite.pipeline.model_store import InitModel
 from batchflow_lite.pipeline.options import RunOptions
+from batchflow_lite.pipeline.scoring import Scorer
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.table_steps import FittedStep
-from batchflow_lite.pipeline.validation import training_steps
 from batchflow_lite.research.table import as_frame
 from batchflow_lite.research.trials import run_trials
 from batchflow_lite.rng import derive_seed
-
-_NEVER = 2**62
 
 
 def cross_validate(
@@ -85,7 +84,7 @@ def cross_validate(
     )
     configs = [Config(fold=number, seed=derive_seed(seed, "fold", number)) for number in range(n_splits)]
     rows = {}
-    with closing(run_trials(trial, configs, workers, target, None)) as outcomes:  # type: ignore[type-var]
+    with closing(run_trials(trial, configs, workers, target, None)) as outcomes:
         for number, outcome in outcomes:
             if outcome.error is not None:
                 raise outcome.error
@@ -126,21 +125,18 @@ def _score_fold(
 ) -> Mapping[str, float]:
     fold = folds.cv(config["fold"])
     training, held_out = (_fitted(each, fold.train) for each in (template, prepare << template.config))
-    variables = {column: f"score {number}" for number, column in enumerate(metrics)}
-    for variable, metric in zip(variables.values(), metrics.values(), strict=True):
-        training = training.init_variable(variable).validate_model(
-            name, held_out << fold.test, V(variable), metric=metric, maximize=True, restore_best=False, every=_NEVER
-        )
+    training <<= fold.train
+    scorers = {column: Scorer(training._state, name, held_out << fold.test, each) for column, each in metrics.items()}
     has_own_seed = not isinstance(options["shuffle"], bool)
-    trained = (training << fold.train).run(**options, seed=None if has_own_seed else config["seed"])
-    weights = getattr(getattr(trained.m(name), "model", None), "trainable_weights", [])
+    model = training.run(**options, seed=None if has_own_seed else config["seed"]).m(name)
+    weights = model.trained_variables() if isinstance(model, FusableModel) else []
     if not set(map(id, weights)).isdisjoint(map(id, last_weights)):
         raise ValueError(
             f"Each fold needs a model of its own, or it would know its test items, but {name!r} has weights that "
             "another fold has trained. Make every layer inside the model's function, or freeze those from outside."
         )
     last_weights[:] = weights
-    return {column: trained.v(variable) for column, variable in variables.items()}
+    return {column: score(options["batch_size"]) for column, score in scorers.items()}
 
 
 def _fitted(pipeline: Pipeline, dataset: Dataset) -> Pipeline:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
+import json
 import os
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.display.html import Table, card, counted
 from batchflow_lite.display.plots import plot_trials
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import check_names, import_extra
-from batchflow_lite.research.fingerprints import describe_config, fingerprint
+from batchflow_lite.fingerprint import Fingerprint, fingerprint
+from batchflow_lite.pipeline import job  # noqa: F401  # it says how datasets and steps are fingerprinted
+from batchflow_lite.references import is_user_code
+from batchflow_lite.research.opened_files import OpenedFiles, changed_files
 from batchflow_lite.research.table import as_frame
 from batchflow_lite.research.trials import Outcome, Trial, run_trials
 from batchflow_lite.rng import derive_seed, digest
@@ -35,6 +42,8 @@ class _Record(NamedTuple):
     seconds: float | None
     error: str | None
     traceback: str | None
+    #: `None` if they were not recorded, as in version 1 of the format.
+    files: OpenedFiles | None = None
 
 
 class Research:
@@ -83,17 +92,19 @@ class Research:
             time_limit: The seconds after which a trial is stopped.
             bar: Show a progress bar.
         """
-        function = fingerprint(self.trial) if self.version is None else str(self.version)
-        with nullcontext() if self.path is None else owning(self.path):
+        code = Fingerprint(self.trial if self.version is None else None)
+        function = code.digest if self.version is None else str(self.version)
+        with nullcontext() if self.path is None else owning(self.path), code.running():
             self._read()
-            self._refuse_others(function)
+            self._refuse_other_results(function, code.incomparable)
             keys = [key for key in self._configs if key not in self._records or self._records[key].error]
             done = len(self._configs) - len(keys)
             readings: dict[str, float] = {}
             shown = Bar(len(self._configs), done, readings, unit="trial") if bar else None
-            outcomes = run_trials(self.trial, [self._configs[key] for key in keys], workers, target, time_limit)
+            configs = [self._configs[key] for key in keys]
+            outcomes = run_trials(self.trial, configs, workers, target, time_limit, code.strings)
             try:
-                with closing(outcomes):  # type: ignore[type-var]
+                with closing(outcomes):
                     for number, outcome in outcomes:
                         self._record(keys[number], function, outcome)
                         done += 1
@@ -164,21 +175,51 @@ class Research:
             if file.stem not in self._records or self._records[file.stem].error:
                 self._records[file.stem] = _Record(**archive.read(file, "trial", Vocabulary(), trust=False))
 
-    def _refuse_others(self, function: str) -> None:
-        others = {each.function for each in self._records.values() if each.error is None} - {function}
-        if others:
-            other = min(others)
-            raise ValueError(
-                f"The results in {self.path or 'this Research'} are of another trial function: its code has changed, "
-                "or something that it uses, or Python's version. Use another `path`, or delete that one. "
-                f"If the change cannot affect the results, pass version={other!r}."
-            )
+    def _refuse_other_results(self, function: str, incomparable: list[str]) -> None:
+        succeeded = [each for each in self._records.values() if each.error is None]
+        others = {each.function for each in succeeded} - {function}
+        if others and incomparable:
+            cause = f"it uses a {incomparable[0]}, which cannot be compared"
+        elif others:
+            cause = "its code has changed, or something that it uses, or Python's version"
+        elif self.version is not None:
+            return
+        elif any(each.files is None for each in succeeded):
+            cause = "they do not say which files it read"
+        elif changed := changed_files([each.files for each in succeeded if each.files is not None]):
+            cause = f"it read {changed[0]}, which has changed"
+        else:
+            return
+        raise ValueError(
+            f"The results in {self.path or 'this Research'} may be of another trial function: {cause}. "
+            "Use another `path`, or delete that one. "
+            f"If the change cannot affect the results, pass version={min(others, default=function)!r}."
+        )
 
     def _record(self, key: str, function: str, outcome: Outcome) -> None:
         error = outcome.error
         summary = None if error is None else f"{type(error).__name__}: {error}"
         trace = None if error is None else "".join(traceback.format_exception(error))
         config = describe_config(self._configs[key].flatten())
-        self._records[key] = record = _Record(config, function, outcome.results, outcome.seconds, summary, trace)
+        record = _Record(config, function, outcome.results, outcome.seconds, summary, trace, outcome.files)
+        self._records[key] = record
         if self.path is not None:
             archive.write(self.path / f"{key}.trial", "trial", record._asdict(), Vocabulary())
+
+
+def describe_config(config: Mapping[str, Any]) -> str:
+    """A config as text, whatever the order of its keys."""
+
+    def name(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, np.ndarray | np.generic | PurePath):
+            return value.as_posix() if isinstance(value, PurePath) else value.tolist()
+        if hasattr(value, "__qualname__") and not inspect.ismethod(value):
+            return f"{value.__qualname__} {fingerprint(value) if is_user_code(value) else ''}"
+        raise TypeError(
+            f"A config cannot hold {type(value).__name__} objects, which a later run could not recognise. "
+            "Use numbers, text, lists, functions or classes, and make the object in the trial."
+        )
+
+    return json.dumps(dict(config), default=name, sort_keys=True)

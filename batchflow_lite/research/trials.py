@@ -6,9 +6,9 @@ import copy
 import functools
 import random
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
 from batchflow_lite.parallel.executor import Executor, most_workers
+from batchflow_lite.research.opened_files import OpenedFiles, recording_files
 from batchflow_lite.rng import seeds_from
 
 Trial = Callable[[Config], Mapping[str, Any]]
@@ -26,23 +27,29 @@ class Outcome(NamedTuple):
     results: dict[str, Any]
     seconds: float | None
     error: BaseException | None
+    files: OpenedFiles | None = None
 
 
 def run_trials(
-    trial: Trial, configs: Sequence[Config], workers: int | None, target: str | None, time_limit: float | None
-) -> Iterator[tuple[int, Outcome]]:
-    """The number of each config with its outcome, as they end."""
+    trial: Trial,
+    configs: Sequence[Config],
+    workers: int | None,
+    target: str | None,
+    time_limit: float | None,
+    strings: Collection[str] | None = None,
+) -> Generator[tuple[int, Outcome], None, None]:
+    """The number of each config with its outcome, as they end. Given the trial's `strings`, its files are recorded."""
     check_names("target", [] if target is None else [target], ("serial", "processes", "mpc", "ray"))
     if workers is not None and workers < 1:
         raise ValueError(f"Expected at least one worker, found {workers}.")
     if target == "serial" and time_limit is not None:
         raise ValueError("A time limit needs a worker that can be stopped: give target='processes'.")
     if target == "serial" or (target is None and workers in (None, 1) and time_limit is None):
-        yield from enumerate(_attempt(trial, config) for config in configs)
+        yield from enumerate(_attempt(trial, strings, config) for config in configs)
     elif configs:
         workers = workers or (1 if target is None else most_workers(target))
         executor = Executor(target or "processes", min(workers, len(configs)), time_limit, copies_state=True)
-        attempt, tasks = functools.partial(_attempt, trial), {}
+        attempt, tasks = functools.partial(_attempt, trial, strings), {}
         try:
             tasks.update({executor.submit(attempt, config): number for number, config in enumerate(configs)})
             for task in as_completed(tasks):
@@ -53,15 +60,18 @@ def run_trials(
             executor.close()
 
 
-def _attempt(trial: Trial, config: Config) -> Outcome:
-    start = perf_counter()
+def _attempt(trial: Trial, strings: Collection[str] | None, config: Config) -> Outcome:
+    start, settings = perf_counter(), map(str, config.flatten().values())
     try:
-        with _seeded(config["seed"]):
+        with (
+            nullcontext() if strings is None else recording_files([*strings, *settings]) as files,
+            _seeded(config["seed"]),
+        ):
             results = _plain_results(trial(Config(copy.deepcopy(config.flatten()))), config)
     except (Exception, SystemExit) as error:
         traceback.clear_frames(error.__traceback__)  # which would keep its models in memory
         return Outcome({}, perf_counter() - start, error)
-    return Outcome(results, perf_counter() - start, None)
+    return Outcome(results, perf_counter() - start, None, files)
 
 
 @contextmanager

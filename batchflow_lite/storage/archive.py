@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.errors import FileFormatError, UntrustedFileError
+from batchflow_lite.errors import FileFormatError, NewerFormatError, UntrustedFileError
 from batchflow_lite.storage.codec import Decoder, Encoder, Vocabulary
 from batchflow_lite.storage.files import replacing
 
-FORMAT, VERSION = "batchflow_lite", 1
+FORMAT, VERSION = "batchflow_lite", 2
 _DOCUMENT, _PICKLE = "document.json", "objects.dill"
 
 
@@ -81,7 +81,7 @@ def _read_archive(archive: zipfile.ZipFile, path: Any, holds: str, vocabulary: V
         raise FileFormatError(f"{path} is not a batchflow_lite file.")
     if document["version"] > VERSION:
         newer = f"version {document['version']} of the format, which is newer than this library's {VERSION}"
-        raise FileFormatError(f"{path} is in {newer}. Upgrade batchflow_lite to read it.")
+        raise NewerFormatError(f"{path} is in {newer}. Upgrade batchflow_lite to read it.")
     if document["holds"] != holds:
         raise FileFormatError(f"{path} holds a {document['holds']}, not a {holds}.")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from batchflow_lite import B, Batch, Dataset, Pipeline, R, V, WorkerError, action
-from batchflow_lite.parallel.cluster import staying_local
+from batchflow_lite.parallel.ray_internals import staying_local
 from batchflow_lite.research import Domain, Research
 from tests.support import ROOT, assert_close, assert_same, run_python, state_of, table, training
 
@@ -116,6 +116,14 @@ def test_two_replicas_train_as_one_does_and_resume_after_a_death(cluster, tmp_pa
     steps = (tmp_path / "log").read_text().split()
     assert (steps.count("6"), steps.count("7"), steps.count("12")) == (2, 4, 2)
     assert (tmp_path / "net.bfl").exists()
+
+
+def test_replicas_keep_the_callers_folder_and_its_handling_of_ctrl_c(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    handler, dataset = signal.getsignal(signal.SIGINT), fragile(8)
+    (dataset.p.log("relative.log") + training(dataset)).run(8, replicas=2)
+    assert (tmp_path / "relative.log").read_text().split() == ["1", "1"]
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_an_error_on_the_replicas_reaches_the_caller(cluster):

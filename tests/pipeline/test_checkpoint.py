@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import keras
 import numpy as np
 import pytest
 
-from batchflow_lite import B, C, Dataset, I, R, UntrustedFileError, V
+from batchflow_lite import B, Batch, C, Dataset, F, FileFormatError, I, M, R, UntrustedFileError, V
+from batchflow_lite import action as action_decorator
 from batchflow_lite.storage import archive
 from tests.support import ROOT, assert_same, dense, linear, noisy, state_of, table, training
 
@@ -188,3 +190,108 @@ def test_users_own_objects_are_resumed_only_with_trust(tmp_path):
 def test_only_run_takes_a_checkpoint(tmp_path):
     with pytest.raises(TypeError, match="Checkpoints need"):
         Dataset(2).p.gen_batch(1, checkpoint=tmp_path)
+
+
+class Scaled(keras.layers.Layer):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def call(self, inputs):
+        return inputs * self.factor
+
+
+def edited(folder, y=0, action=1, layer=1, loss=1, swap=False, weights=1, default=1, config=1, **options):
+    class Shifting(Batch):
+        @action_decorator
+        def shift(self):
+            self.x = self.x + action
+            return self
+
+    def network():
+        inputs = keras.Input((3,))
+        sides = [keras.layers.Dense(1)(inputs), Scaled(layer)(keras.layers.Dense(1)(inputs))]
+        return keras.Model(inputs, keras.layers.Subtract()(sides[::-1] if swap else sides))
+
+    dataset = Dataset.from_arrays(batch_class=Shifting, x=np.ones((8, 3)), y=np.arange(8) + y)
+    pipeline = dataset.pipeline({"k": config, "unread": np.random.default_rng().random()}).init_variable("v", default)
+    pipeline = pipeline.shift().update(B.x, B.x * V.v * C.k)
+    pipeline = pipeline.init_model("net", network, config={"loss": lambda y, p: (y - p) ** 2 * loss})
+    return pipeline.train_model("net", B.x, B.y, sample_weight=B.y * weights).run(4, checkpoint=folder, **options)
+
+
+@pytest.fixture(scope="module")
+def unedited(tmp_path_factory):
+    edited(path := tmp_path_factory.mktemp("unedited"))
+    return path
+
+
+@pytest.mark.parametrize("edit", ["y", "action", "layer", "loss", "swap", "weights", "default", "config"])
+def test_any_edit_that_decides_the_results_is_refused(unedited, edit):
+    edited(unedited)
+    with pytest.raises(ValueError, match="of another run"):
+        edited(unedited, **{edit: 2})
+
+
+def test_a_harmless_edit_resumes_with_the_version_that_the_error_gives(tmp_path):
+    edited(tmp_path)
+    with pytest.raises(ValueError, match="differs in the batch class") as caught:
+        edited(tmp_path, action=1.0)
+    version = re.search(r"checkpoint_version='(\w+)'", str(caught.value))[1]
+    for epochs in (2, 3):
+        resumed = edited(tmp_path, action=1.0, n_epochs=epochs, checkpoint_version=version)
+        assert int(resumed.m("net").optimizer.iterations) == 2 * epochs
+
+
+def test_a_changed_file_or_imported_model_is_refused(tmp_path):
+    def run(value, teacher):
+        np.save(tmp_path / "x.npy", np.full((4, 3), value))
+        pipeline = Dataset(4).p.load(tmp_path / "x.npy", dst="x").import_model("teacher", teacher)
+        pipeline = pipeline.predict_model("teacher", B.x, save_to=B.y) + training(pipeline.dataset)
+        pipeline.run(2, checkpoint=tmp_path / "run")
+
+    teacher, other = (training(table()).run(50, seed=seed) for seed in (0, 1))
+    run(1, teacher), run(1, teacher)
+    for edit, message in [((2, teacher), "step 1"), ((1, other), "the model 'teacher'")]:
+        with pytest.raises(ValueError, match=f"differs in {message}"):
+            run(*edit)
+
+
+def recurrent():
+    return keras.Sequential([keras.Input((None, 3), 5), keras.layers.LSTM(2, stateful=True), keras.layers.Dense(1)])
+
+
+def pooled():
+    return keras.Sequential([keras.Input((None, 3)), keras.layers.GaussianNoise(1), keras.layers.GRU(1)])
+
+
+def freezing(pipeline):
+    return pipeline.every(lambda step, net: setattr(net.model.layers[0], "trainable", step % 16 != 8), I(), M("net"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: p.update(B.x, B.x[:, None]) + training(p.dataset, recurrent),
+        lambda p: p.update(B.x, F(np.repeat)(B.x[:, None], R("integers", 1, 14), 1)) + training(p.dataset, pooled),
+        lambda p: freezing(training(p.dataset, noisy)),
+    ],
+    ids=["stateful", "many shapes", "frozen midway"],
+)
+def test_all_state_is_resumed(tmp_path, make):
+    for epochs in (1, 3):
+        resumed = make(table(40).p).run(5, shuffle=0, n_epochs=epochs, checkpoint=tmp_path)
+    assert_same(state_of(resumed.m("net")), state_of(make(table(40).p).run(5, shuffle=0, n_epochs=3).m("net")))
+
+
+@pytest.mark.parametrize("damage", [lambda content: b"", lambda content: content[:-900] + bytes(100) + content[-800:]])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, left_alone, damage):
+    job().run(10, shuffle=0, n_epochs=4, checkpoint=tmp_path, checkpoint_every=5)
+    latest = max(tmp_path.glob("*.checkpoint"))
+    latest.write_bytes(damage(latest.read_bytes()))
+    with pytest.warns(UserWarning, match=f"{latest.name}.*goes on from"):
+        assert_same(outcome(job().run(10, shuffle=0, n_epochs=6, checkpoint=tmp_path)), left_alone)
+    for each in tmp_path.glob("*.checkpoint"):
+        each.write_bytes(b"")
+    with pytest.raises(FileFormatError, match="empty"):
+        job().run(10, shuffle=0, n_epochs=6, checkpoint=tmp_path)

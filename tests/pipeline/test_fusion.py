@@ -25,7 +25,7 @@ from batchflow_lite import (
 )
 from batchflow_lite.models.metrics import RegressionMetrics
 from batchflow_lite.models.tf import TFModel
-from batchflow_lite.models.tf.loops import Loop
+from batchflow_lite.models.tf.compilation.programs import LoopProgram
 from tests.support import WindowLog, assert_same, linear, noisy, state_of, table, training, values
 
 ITEMS, SIZE = 43, 5
@@ -106,12 +106,15 @@ EITHER_SIDE = [
     Pipeline().peek(7, lambda pipeline: len(pipeline.v("loss") or ())),
     Pipeline().peek(9, lambda pipeline: pipeline.m("net").get_weights()[0]),
     Pipeline().peek(11, lambda pipeline: pipeline.m("net").predict(np.ones((SIZE, 3)))),
+    Pipeline().update(V("table", "u"), {I(): B.size}),
+    Pipeline().peek(1, lambda pipeline: pipeline.v("nested")["steps"].append(len(pipeline.v("nested")["steps"]))),
     Pipeline().at(4, throw(SkipBatchException)),
 ]
 BEFORE = [*EITHER_SIDE, Pipeline().reuse_buffer()]
 FOLLOWERS = [
     Pipeline().update(V("doubled", "a"), V.loss[-1] * 2),
     Pipeline().gather_metrics(RegressionMetrics, B.y, V.predicted, save_to=V("metrics", "a")),
+    Pipeline().update(V.last, V.loss[-1 - 30 * (I() == 27)]),  # fails at that batch
 ]
 AFTER = [*EITHER_SIDE, Pipeline().wipe()]
 FAILURES = [
@@ -129,8 +132,9 @@ def generate(seed):
         chosen = random.choice(len(choices), random.integers(most + 1), replace=False)
         return sum((choices[number] for number in chosen), Pipeline())
 
-    pipeline = Pipeline().init_variables("loss", "predicted", "ids", "doubled", "metrics")
-    pipeline = pipeline.init_variable("count", 0).init_variable("seen", []) + some(BEFORE, 3 * (seed % 4 > 0))
+    pipeline = Pipeline().init_variables("loss", "predicted", "ids", "doubled", "metrics", "last")
+    pipeline = pipeline.init_variable("count", 0).init_variable("seen", []).init_variable("table", {})
+    pipeline = pipeline.init_variable("nested", {"steps": []}) + some(BEFORE, 3 * (seed % 4 > 0))
     if seed % 2:
         pipeline = pipeline.at(int(random.integers(15, 30)), FAILURES[seed // 2 % 4])
     use = pipeline.train_model if seed % 5 else pipeline.predict_model
@@ -144,9 +148,9 @@ def observe(pipeline, model, fuse, seed):
     with WindowLog() as windows:
         try:
             pipeline.run(SIZE, shuffle=True, seed=seed, n_epochs=4, fuse=fuse)
-        except (ValueError, DivergenceError, KeyboardInterrupt) as raised:
+        except (ValueError, IndexError, DivergenceError, KeyboardInterrupt) as raised:
             error = type(raised), str(raised), getattr(raised, "__notes__", [""])[-1]
-    variables = {name: pipeline.v(name) for name in ("loss", "predicted", "ids", "doubled", "count")}
+    variables = {name: pipeline.v(name) for name in ("loss", "predicted", "ids", "doubled", "count", "table", "nested")}
     metrics = pipeline.v("metrics") and pipeline.v("metrics").evaluate(["mse", "r2"])
     return max(windows), [error, variables, pipeline.v("seen"), metrics, state_of(model), pipeline._state.cursor]
 
@@ -158,7 +162,7 @@ def test_generated_pipelines_agree(rewound, seed):
     longest_fused, fused = observe(pipeline, rewound(), True, seed)
     assert_same(fused, unfused)
     assert longest_unfused == 1
-    assert longest_fused > 1
+    assert longest_fused > 1 or "V('table'" in repr(pipeline)
 
 
 def test_a_bad_item_in_a_whole_window_stops_at_the_same_batch():
@@ -225,7 +229,7 @@ def test_an_expression_on_the_model_sees_every_step():
 
 
 def test_ctrl_c_during_a_window_keeps_weights_and_losses_in_step(monkeypatch):
-    pipeline, run = training(table()), Loop.run
+    pipeline, run = training(table()), LoopProgram.run
 
     def interrupted(loop, buffers, sizes):
         results = run(loop, buffers, sizes)
@@ -233,7 +237,7 @@ def test_ctrl_c_during_a_window_keeps_weights_and_losses_in_step(monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         return results
 
-    monkeypatch.setattr(Loop, "run", interrupted)
+    monkeypatch.setattr(LoopProgram, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         pipeline.run(10, n_epochs=None)
     assert len(pipeline.v("loss")) == int(pipeline.m("net").optimizer.iterations) > 1
@@ -255,3 +259,54 @@ def test_models_that_share_a_layer_see_each_others_steps():
         pipeline = training(table(), whole, {"optimizer": "SGD"}, "static").import_model("encoder", encoder)
         codes.append(pipeline.predict_model("encoder", B.x, save_to=B.code).collect(B.code, 2, fuse=fuse))
     assert_same(*codes)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_two_models_are_left_as_unfused_whichever_fails(seed):
+    random = np.random.default_rng(seed)
+    columns = {"x": values(table(ITEMS), "x"), "a": np.ones(ITEMS), "b": np.ones(ITEMS)}
+    spoil = lambda batch: getattr(batch, "ab"[seed % 2]).fill(np.nan)  # noqa: E731
+    template = Dataset.from_arrays(batch_class=Busy, **columns).p.at(int(random.integers(20, 70)), spoil)
+    for name in "ab":
+        template = template.init_variable(name).init_model(name, noisy, config={"loss": "mse"})
+        step = Pipeline().train_model(name, B.x, B(name), save_to=V(name, "a"))
+        template += step @ 1 if seed > 9 and name == "b" else step  # under `@` it is not fused
+    found = []
+    for fuse in (True, False):
+        with pytest.raises(DivergenceError):
+            (pipeline := template << {}).run(SIZE, seed=seed, n_epochs=9, fuse=fuse)
+        found.append([[pipeline.v(name), state_of(pipeline.m(name))] for name in "ab"])
+    assert_same(*found)
+
+
+def test_a_result_that_the_user_holds_is_current_in_their_code():
+    counts, dataset = [], busy_table()
+    pipeline = (dataset.p.init_variable("loss", []) + training(dataset)).call(lambda: counts.append(len(held)))
+    held = pipeline.v("loss")
+    pipeline.run(SIZE, n_epochs=9)
+    assert counts == list(range(1, 82))
+
+
+def test_a_layer_that_the_models_function_puts_away_is_current_too():
+    kept, biases = {}, []
+
+    def network():
+        kept["layer"] = keras.layers.Dense(1)
+        return keras.Sequential([kept["layer"]])
+
+    training(busy_table(), network).call(lambda: biases.append(float(kept["layer"].bias[0]))).run(SIZE, n_epochs=9)
+    assert len(set(biases)) == 81
+
+
+def test_models_that_come_to_share_a_layer_in_any_way_agree():
+    def run(fuse):
+        made = []
+
+        def network():
+            made.append(made[0] if made else keras.layers.Dense(2))
+            return keras.Sequential([made[-1], keras.layers.Dense(1)])
+
+        both = training(table(), network).init_model("other", network, config={"loss": "mae"})
+        return state_of(both.train_model("other", B.x, -B.y).run(SIZE, seed=0, n_epochs=20, fuse=fuse).m("net"))
+
+    assert_same(run(True), run(False))

@@ -1,6 +1,6 @@
 import time
 
-from batchflow_lite import Dataset, F, StopPipeline, V
+from batchflow_lite import Dataset, F, I, StopPipeline, V
 from tests.support import WindowLog, table, training
 
 
@@ -20,3 +20,11 @@ def test_it_can_stop_an_endless_run_after_some_time():
     start = time.perf_counter()
     Dataset(3).p.every(stop, seconds=0.05).run(1, n_epochs=None)
     assert time.perf_counter() - start >= 0.05
+
+
+def test_expressions_see_the_run_as_it_stands():
+    seen = []
+    pipeline = Dataset(10).p.every(lambda *each: seen.append(each), I(), I("total"), I("ratio"), batches=4)
+    pipeline.after.call(seen.append, I())
+    pipeline.run(5, n_epochs=4)
+    assert seen == [(4, 8, 0.5), (8, 8, 1.0), 8]

@@ -171,3 +171,15 @@ def test_a_keras_file_takes_custom_objects_and_has_no_settings_that_were_overrid
     assert_close(model.predict(X), network(X))
     assert network.get_compile_config()["loss"] == "huber"
     assert not model.model.compiled
+
+
+def test_kerass_global_switch_does_not_stand_in_for_trust(tmp_path):
+    from keras.src.backend.common import global_state
+
+    keras.Sequential([keras.Input((2,)), keras.layers.Lambda(lambda x: -x, (2,))]).save(tmp_path / "own.keras")
+    keras.config.enable_unsafe_deserialization()
+    try:
+        with pytest.raises(ValueError, match="pass trust=True"):
+            Pipeline().load_model_now("net", tmp_path / "own.keras")
+    finally:
+        global_state.set_global_attribute("safe_mode_saving", None)

@@ -131,13 +131,12 @@ def test_a_stray_stop_iteration_never_ends_a_loop_quietly(dataset):
         (lambda p: p.gen_batch(2, n_epoch=3), "Did you mean 'n_epochs'"),
         (lambda p: p.addd(), "Did you mean 'add'"),
         (lambda p: (p + Pipeline().addd()).run(2), "Did you mean 'add'"),
-        (lambda p: Pipeline().trian_model("net"), "Did you mean 'train_model'"),
+        (lambda p: (p + Pipeline().trian_model("net")).run(2), "Did you mean 'train_model'"),
         (lambda p: p.helper(), "Put @action above it"),
         (lambda p: p.forget().run(2), "'forget' returned None.*return self"),
         (lambda p: p.reset("variable"), "Did you mean 'variables'"),
         (lambda p: p @ 1.5, "probability from 0 to 1"),
         (lambda p: p * 1.5, "whole number"),
-        (lambda p: p.train_model("net", fetchs="loss"), "Did you mean 'fetches'"),
         (lambda p: p.init_model("dinamic", object, "net"), "Did you mean 'dynamic'"),
     ],
 )
@@ -161,3 +160,31 @@ def test_namespaces_call_and_print(dataset, capsys):
 def test_loops_over_one_pipeline_nest(dataset):
     pipeline = dataset.p
     assert sum(1 for _ in pipeline.gen_batch(2) for _ in pipeline.gen_batch(3)) == 6
+
+
+def test_a_template_takes_an_action_over_a_built_in_step_only_from_its_own_batch_class():
+    class Own(Batch):
+        @action
+        def stack(self, names):
+            self.add_components("features", [names] * len(self))
+            return self
+
+    template = Pipeline().stack("x")
+    for batch_class, expected in [(Batch, [[1], [2]]), (Own, ["x", "x"])]:
+        dataset = Dataset.from_arrays(batch_class=batch_class, x=[1, 2])
+        assert (dataset >> template).collect(B.features).tolist() == expected
+
+
+def test_an_action_may_be_spelt_like_a_method():
+    class Own(Batch):
+        @action
+        def rebatched(self):
+            self.x += 1
+            return self
+
+    assert (Dataset.from_arrays(batch_class=Own, x=[1]) >> Pipeline().rebatched()).collect(B.x) == [2]
+
+
+def test_a_note_lists_only_a_few_ids():
+    with pytest.raises(ZeroDivisionError, match=r"ids \[0, 1, 2, \.\.\., 97, 98, 99\]"):
+        Dataset(100).p.call(lambda: 1 / 0).run(100)

@@ -379,3 +379,21 @@ def test_bad_options():
         rows().p.run(2, prefetch=1, target="process")
     with pytest.raises(ValueError, match="`prefetch` of at least 0"):
         rows().p.run(2, prefetch=-1)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_failure_leaves_the_same_state_with_and_without_workers(seed):
+    random = np.random.default_rng(seed)
+    error = [ValueError("injected"), StopPipeline(), SkipBatchException(), KeyboardInterrupt()][seed % 4]
+    steps = [Pipeline().jitter(), Pipeline().fail(int(random.integers(2, 15)), error), Pipeline().count()]
+    template = sum((steps[each] for each in random.permutation(3)), Pipeline().init_variable("total", 0.0))
+    template = template.init_variable("seen").update(V("seen", "e"), B.x[:, 0])
+    found = []
+    for options in ({}, {"prefetch": int(random.integers(1, 5))}):
+        pipeline, raised = rows() >> template, None
+        try:
+            pipeline.run(4, shuffle=seed, n_epochs=3, **options)
+        except (ValueError, KeyboardInterrupt) as caught:
+            raised = repr(caught)
+        found.append([raised, pipeline.v("total"), pipeline.v("seen"), pipeline.next_batch(4).indices])
+    np.testing.assert_equal(*found)

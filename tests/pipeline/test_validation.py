@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from sklearn.metrics import f1_score, r2_score
+from sklearn.metrics import accuracy_score, f1_score, r2_score
 
 from batchflow_lite import B, C, Dataset, Pipeline, R, V
 from tests.support import WindowLog, assert_close, assert_same, dense, linear, noisy, state_of, table, training, values
@@ -154,3 +154,68 @@ def test_a_function_gets_each_of_several_outputs_whole():
     )
     assert_same(seen[0][0], (Y, LABEL))
     assert_close(seen[0][1], pipeline.m("net").predict(X))
+
+
+TOKENS = np.random.default_rng(0).integers(4, size=(12, 5))
+
+
+@pytest.mark.parametrize(
+    ("mask_zero", "loss", "targets", "metric", "score"),
+    [
+        (True, "ce", TOKENS % 3, "f1", lambda y, p: f1_score(y, p.argmax(-1), average="macro")),
+        (True, "mse", np.eye(4)[TOKENS][..., :3], "mae", lambda y, p: abs(y - p).mean()),
+        (True, "bce", np.eye(4)[TOKENS][..., :3], "accuracy", lambda y, p: accuracy_score(y, p >= 0)),
+        (False, ("ce", {"ignore_class": -1}), TOKENS - 1, "accuracy", lambda y, p: accuracy_score(y, p.argmax(-1))),
+        (False, "ce", np.eye(4)[TOKENS][..., 1:], "accuracy", lambda y, p: accuracy_score(y.argmax(-1), p.argmax(-1))),
+        (True, "ce", TOKENS % 3, lambda y, p: len(y) + p.sum(), lambda y, p: len(y) + p.sum()),
+    ],
+)
+def test_every_metric_counts_the_positions_that_the_loss_counts(mask_zero, loss, targets, metric, score):
+    network = lambda: keras.Sequential([keras.layers.Embedding(4, 3, mask_zero=mask_zero), keras.layers.Dense(3)])  # noqa: E731
+    dataset = Dataset.from_arrays(x=TOKENS, y=targets)
+    pipeline = training(dataset, network, {"loss": loss}).init_variable("score")
+    pipeline = pipeline.validate_model("net", dataset, V.score, metric=metric, maximize=True).run(5, seed=0)
+    real = TOKENS > 0
+    assert pipeline.v("score") == pytest.approx(score(targets[real], pipeline.m("net").predict(TOKENS)[real]), 1e-5)
+
+
+def test_a_keras_metric_starts_afresh_and_gets_probabilities():
+    dataset = Dataset.from_arrays(x=X, y=Y > 1)
+    found = [
+        training(dataset, config={"loss": "bce", "optimizer/lr": 0.2})
+        .init_variable("scores")
+        .validate_model("net", dataset, V("scores", "a"), metric=metric, maximize=True)
+        .run(8, seed=0, n_epochs=4)
+        .v("scores")
+        for metric in (keras.metrics.Recall(), keras.metrics.Recall(thresholds=0.0), "recall")
+    ]
+    assert_close(found[0], found[2])
+    assert_close(found[1], found[2])
+
+
+def test_targets_are_scored_as_their_config_transforms_them():
+    pipeline = validated(config={"inputs/targets/transform": keras.ops.negative}, metric="mae").run(45)
+    assert pipeline.v("scores")[0] == pytest.approx(abs(pipeline.m("net").predict(X)[:, 0] + Y).mean(), 1e-5)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_plain_class_gets_only_what_its_predict_takes(named):
+    class Threshold:
+        def train(self, first, second, answer):
+            pass
+
+        def predict(self, first, second):
+            return np.stack([first, second], 1)
+
+    feeds = {"first": B.x[:, 0], "second": B.x[:, 1], "answer": B.label % 2}
+    pipeline = TRAIN.p.init_variable("score").init_model("net", Threshold)
+    pipeline = pipeline.train_model("net", **feeds) if named else pipeline.train_model("net", *feeds.values())
+    found = pipeline.validate_model("net", HELD_OUT, V.score, metric="accuracy").run(10).v("score")
+    assert found == pytest.approx(accuracy_score(LABEL % 2, X[:, 1] > X[:, 0]))
+
+
+def test_the_moving_averages_are_what_is_scored_and_kept():
+    config = {"optimizer": ("SGD", {"lr": 0.05, "use_ema": True, "ema_momentum": 0.9})}
+    plain, scored = training(TRAIN, config=config).run(9, seed=0, n_epochs=3), validated(config=config)
+    assert_same(scored.run(9, seed=0, n_epochs=3).m("net").get_weights(), plain.m("net").get_weights())
+    assert scored.v("scores")[-1] == pytest.approx(plain.m("net").predict(X, Y, fetches="loss"), 1e-5)

@@ -7,11 +7,12 @@ import sys
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from batchflow_lite import B, Dataset, NumpySampler, Pipeline
+from batchflow_lite.fingerprint import fingerprint
 from batchflow_lite.research import Domain, Research
-from batchflow_lite.research.fingerprints import fingerprint
 from tests.support import ROOT
 
 pytestmark = pytest.mark.timeout(120)
@@ -134,9 +135,66 @@ def test_the_fingerprint_follows_settings_of_every_kind(given, used):
     assert first == same != other
 
 
-def test_a_global_that_a_helper_fills_is_no_setting():
-    source = "DATA = @\ndef load():\n    global DATA\n    DATA = 1\ndef trial(config):\n    DATA or load()"
-    assert fingerprint_of(source.replace("@", "None")) == fingerprint_of(source.replace("@", "1"))
+def defined(source):
+    names = {"__name__": "__main__", "np": np}
+    exec(source, names)
+    return names["trial"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "S = @\ndef trial(config):\n global S\n S = S + 0\n return {'r': S}",
+        "S = [@]\ndef trial(config):\n S.append(0)\n return {'r': S[0]}",
+        "import collections\nS = collections.deque([@])\ndef trial(config): return {'r': S[0]}",
+        "class S: _held = {'k': @}\ndef trial(config): return {'r': S._held['k']}",
+        "import pandas\nS = pandas.Series([0], [@])\ndef trial(config): return {'r': S.index[0]}",
+        "S = np.ma.masked_equal([2, 3], 5 - @)\ndef trial(config): return {'r': S.sum()}",
+        "import tensorflow as tf\nS = tf.Variable(@)\ndef trial(config): return {'r': S.numpy()}",
+        "def trial(config):\n import inner_settings\n return {'r': inner_settings.VALUE}",
+        "import importlib\ndef trial(config): return {'r': importlib.import_module('inner_settings').VALUE}",
+        "def trial(config): return {'r': np.load('value' + '.npy')}",
+        "import pyarrow.parquet as pq\ndef trial(config): return {'r': pq.read_table('v.parquet')[0][0].as_py()}",
+        "import os\ndef trial(config): return {'r': len(os.listdir('folder'))}",
+    ],
+)
+def test_results_from_before_an_edit_are_refused_and_others_are_kept(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def run(value, keys):
+        (tmp_path / "inner_settings.py").write_text(f"VALUE = {value}")
+        sys.modules.pop("inner_settings", None)
+        np.save("value.npy", value)
+        pd.DataFrame({"v": [value]}).to_parquet("v.parquet")
+        for number in range(value):
+            (tmp_path / "folder" / str(number)).mkdir(parents=True, exist_ok=True)
+        return Research(defined(source.replace("@", str(value))), Domain(k=keys), "sweep").run().r.tolist()
+
+    assert run(2, [1]) == [2]
+    assert run(2, [1, 2]) == [2, 2]
+    with pytest.raises(ValueError, match="pass version="):
+        run(3, [1, 2, 3])
+
+
+def test_a_trials_own_cache_and_output_files_are_no_edit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trial = defined(
+        "CACHE = {}\ndef trial(config):\n np.save('last.npy', config['a'])\n"
+        " return {'r': CACHE.setdefault(config['a'], 2 * np.load('last.npy'))}"
+    )
+    for count in (2, 3, 3):
+        assert Research(trial, Domain(a=range(count)), "sweep").run().r.tolist() == [0, 2, 4][:count]
+
+
+def test_what_cannot_be_compared_counts_as_changed(tmp_path):
+    trial = defined(
+        "import sqlite3\nDB = sqlite3.connect(':memory:')\ndef trial(config): return {'r': DB.total_changes}"
+    )
+    Research(trial, Domain(a=1), tmp_path).run()
+    with pytest.raises(ValueError, match="a Connection, which cannot be compared.*version="):
+        Research(trial, Domain(a=1), tmp_path).run()
 
 
 def test_what_has_no_seed_takes_one_from_the_trial():

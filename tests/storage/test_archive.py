@@ -92,7 +92,7 @@ def nest(path):
         (other_zip, "is not a batchflow_lite file"),
         (compress, "has been compressed"),
         (nest, "cannot be read"),
-        (lambda path: edit_document(path, '"version": 1', '"version": 2'), "is in version 2.*newer"),
+        (lambda path: edit_document(path, '"version": 2', '"version": 3'), "is in version 3.*newer"),
         (lambda path: edit_document(path, '"thing"', '"model"'), "holds a model, not a thing"),
     ],
 )

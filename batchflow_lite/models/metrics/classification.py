@@ -49,8 +49,9 @@ def _rate(formula: Callable[[_Counts], tuple[Any, Any]], *aliases: str, undefine
             return float(rates[row])
         if multiclass is None:
             return rates
-        present = (counts.tp + counts.fp + counts.fn > 0) | self._has_stated_classes
-        weights = (counts.tp + counts.fn)[present] if multiclass == "weighted" else None
+        present = (counts.tp + counts.fp + counts.fn > 0) | self._has_stated_classes | self._is_multilabel
+        support = (counts.tp + counts.fn)[present]
+        weights = support if multiclass == "weighted" and support.any() else None
         return float(np.average(rates[present], weights=weights))
 
     return method
@@ -85,7 +86,12 @@ class ClassificationMetrics(Metrics):
             By default averages cover the classes that occur.
         axis: The axis of the classes. Without one, or if its length is 1, scores are for class 1 of two.
         threshold: The least probability at which class 1 of two is predicted.
+        multilabel: Whether each column is a label of its own. As in scikit-learn, that is the default for two
+            matrices of one shape with no `axis`, if the targets are 0 and 1. With `False`, each cell is an item.
     """
+
+    #: For multilabel scores, each label's true and false positives and false negatives; the items; and those all right.
+    _per_label: tuple[np.ndarray, int, int] | None = None
 
     def __init__(
         self,
@@ -95,8 +101,23 @@ class ClassificationMetrics(Metrics):
         num_classes: int | None = None,
         axis: int | None = None,
         threshold: float = 0.5,
+        multilabel: bool | None = None,
     ) -> None:
-        self._start(*read_labels(targets, predictions, fmt, axis, threshold, num_classes), num_classes)
+        shape = np.shape(targets)
+        is_matrix = axis is None and len(shape) == 2 and shape[1] > 1 and shape == np.shape(predictions)
+        could_be = is_matrix and num_classes in (None, shape[1]) and (multilabel is None or bool(multilabel))
+        stated = None if could_be and fmt != "labels" else num_classes
+        true, predicted, found = read_labels(targets, predictions, fmt, axis, threshold, stated, multilabel)
+        self._start(true, predicted, found, stated)
+        if could_be and true.dtype.kind == "i" and not ((true | predicted) >> 1).any():
+            tp, is_right = (true & predicted).sum(0), (true == predicted).all(1)
+            self._per_label = np.stack([tp, predicted.sum(0) - tp, true.sum(0) - tp]), len(true), int(is_right.sum())
+        elif multilabel:
+            raise ValueError("Multilabel scores need targets of 0 and 1 and predictions as two matrices of one shape.")
+
+    @property
+    def _is_multilabel(self) -> bool:
+        return self._per_label is not None
 
     def _start(self, true: Any, predicted: Any, found: int | None, stated: int | None, counted: Any = None) -> None:
         if counted is not None:
@@ -112,6 +133,11 @@ class ClassificationMetrics(Metrics):
         if None not in (self._num_classes, other._num_classes) and self._num_classes != other._num_classes:
             raise ValueError(f"Cannot merge metrics of {other._num_classes} classes into {self._num_classes}.")
         self._num_classes = self._num_classes or other._num_classes
+        ours, theirs = self._per_label, other._per_label
+        if ours is not None and theirs is not None and ours[0].shape == theirs[0].shape:
+            self._per_label = ours[0] + theirs[0], ours[1] + theirs[1], ours[2] + theirs[2]
+        else:  # the columns were positions in sequences, and not labels
+            self._per_label = None
         if other._pairs:
             self._pairs.update(other._pairs)
         self._add(other._uncounted, other._uncounted_size)
@@ -131,7 +157,7 @@ class ClassificationMetrics(Metrics):
         rows = list(zip(classes, *self.evaluate(names, multiclass=None).values(), items, strict=True))
         matrix = (
             []
-            if len(classes) > _MOST_SHOWN
+            if len(classes) > _MOST_SHOWN or self._is_multilabel
             else [[label, *row] for label, row in zip(classes, self.confusion_matrix.tolist(), strict=True)]
         )
         return card(
@@ -144,13 +170,18 @@ class ClassificationMetrics(Metrics):
     @property
     def classes(self) -> np.ndarray:
         """The labels, in the order of per-class results and of the confusion matrix."""
+        if self._per_label is not None:
+            return np.arange(self._per_label[0].shape[1])
         seen = {label for pair in self._counted() for label in pair}
         classes = np.array(sorted(seen.union(range(self._num_classes or 0))))
         return np.arange(2) if seen <= {0, 1} and self._num_classes is None else classes
 
     @property
     def confusion_matrix(self) -> np.ndarray:
-        """Counts with a row for each true class and a column for each predicted one."""
+        """Counts with a row for each true class and a column for each predicted one; if multilabel, for each label."""
+        if self._is_multilabel:
+            tp, fp, fn, tn = self._counts()
+            return np.stack([tn, fp, fn, tp], 1).reshape(-1, 2, 2)
         true, predicted, counts = self._cells()
         matrix = np.zeros((len(self.classes),) * 2, np.int64)
         matrix[true, predicted] = counts
@@ -158,18 +189,22 @@ class ClassificationMetrics(Metrics):
 
     def plot_confusion_matrix(self, classes: Sequence[Any] | None = None, normalize: bool = False) -> Any:
         """A figure of the confusion matrix or, with `normalize`, of each row's shares. `classes` are names to show."""
+        if self._is_multilabel:
+            raise ValueError("Multilabel scores have a confusion matrix for each label. Read `confusion_matrix`.")
         return plot_confusion_matrix(
             self.confusion_matrix, self.classes.tolist() if classes is None else classes, normalize
         )
 
     @metric("acc")
     def accuracy(self) -> float:
-        """The share of items whose label is predicted."""
+        """The share of items whose label is predicted, or all of whose labels are."""
+        if self._per_label is not None:
+            return float(_divide(self._per_label[2], self._per_label[1], np.nan))
         return float(_divide(self._counts().tp.sum(), self.total_population(), np.nan))
 
     def total_population(self) -> int:
         """The number of items."""
-        return self._counted().total()
+        return self._counted().total() if self._per_label is None else self._per_label[1]
 
     true_positive = _count("true positives", lambda c: c.tp)
     false_positive = _count("false positives", lambda c: c.fp)
@@ -217,6 +252,9 @@ class ClassificationMetrics(Metrics):
         return true, predicted, np.array(list(pairs.values()), np.int64)
 
     def _counts(self) -> _Counts:
+        if self._per_label is not None:
+            (tp, fp, fn), items, _ = self._per_label
+            return _Counts(tp, fp, fn, items - tp - fp - fn)
         true, predicted, counts = self._cells()
         size = len(self.classes)
         tp = np.bincount(true, counts * (true == predicted), size)
@@ -227,6 +265,6 @@ class ClassificationMetrics(Metrics):
         """Where `label` stands among the classes; with no label, perhaps where class 1 of two does."""
         classes = self.classes.tolist()
         if label is None:
-            return 1 if or_positive and classes in ([0, 1], [-1, 1]) else None
+            return 1 if or_positive and not self._is_multilabel and classes in ([0, 1], [-1, 1]) else None
         check_names("class", [label], classes)
         return int(classes.index(label))

@@ -14,7 +14,13 @@ LOT = 4096
 
 
 def read_labels(
-    targets: Any, predictions: Any, fmt: str, axis: int | None, threshold: float, num_classes: int | None
+    targets: Any,
+    predictions: Any,
+    fmt: str,
+    axis: int | None,
+    threshold: float,
+    num_classes: int | None,
+    multilabel: bool | None = None,
 ) -> tuple[np.ndarray, np.ndarray, int | None]:
     """True and predicted labels of equal shape, and the number of classes where the input tells it."""
     check_names("format", [fmt], ("proba", "logits", "labels"))
@@ -23,15 +29,23 @@ def read_labels(
         refuse_items(np.isnan(predictions), predictions, "has the prediction {}, which is not a number.")
     if axis is None and fmt != "labels" and predictions.ndim == 2 and targets.size == len(predictions):
         axis = -1  # one label against a row of scores can mean nothing else
-    elif axis is None and fmt == "proba" and predictions.ndim == 2 and _are_distributions(predictions, targets):
-        raise ValueError("Each row of the targets and predictions sums to 1, as scores of classes do. Give axis=-1.")
+    elif (
+        axis is None
+        and multilabel is None
+        and fmt == "proba"
+        and predictions.ndim == 2
+        and _are_distributions(predictions, targets)
+    ):
+        raise ValueError(
+            "Each row of the targets and predictions sums to 1, as for one class. Give axis=-1, or multilabel=True."
+        )
 
     found = None
     if axis is not None and predictions.ndim > 1 and predictions.shape[axis] > 1:
         if axis % predictions.ndim == 0:
             raise ValueError(f"`axis` is the axis of the classes, but axis {axis} is that of the items.")
         found = predictions.shape[axis]
-        targets = targets.argmax(axis) if targets.shape == predictions.shape else targets
+        targets = from_one_hot(targets, axis) if targets.shape == predictions.shape else targets
         predictions = _best_class(predictions, fmt, axis, threshold)
     elif fmt != "labels":
         found = 2
@@ -48,6 +62,14 @@ def read_labels(
     if (targets.dtype.kind == "U") != (predictions.dtype.kind == "U"):
         raise TypeError(f"Cannot compare labels such as {targets.flat[0]!r} with {predictions.flat[0]!r}.")
     return targets, predictions, classes
+
+
+def from_one_hot(targets: np.ndarray, axis: int) -> np.ndarray:
+    """The class of each row. Rows may be smoothed or mixed, but must sum to 1."""
+    sums = targets.sum(axis, dtype=np.float32)
+    advice = "If an item can have no class or several, leave out `axis` to get multilabel scores."
+    refuse_items(~(np.abs(sums - 1) < 0.01), sums, f"has one-hot targets that sum to {{}}, not 1. {advice}")
+    return np.asarray(targets.argmax(axis))
 
 
 def _are_distributions(*matrices: np.ndarray) -> bool:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import keras
 
 from batchflow_lite.config import Config
-from batchflow_lite.models.protocol import FusableModel, Mode, Window
-from batchflow_lite.models.tf import files, states
-from batchflow_lite.models.tf.blocks import call_block
-from batchflow_lite.models.tf.compiler import Compiler
-from batchflow_lite.models.tf.layouts import conv_block
-from batchflow_lite.models.tf.parts import Parts
-from batchflow_lite.models.tf.settings import BLOCKS, WatchedConfig
-from batchflow_lite.models.tf.window import TFWindow
+from batchflow_lite.models.fused.buffer import StepBuffer
+from batchflow_lite.models.protocol import BatchInfo, Buffer, FusableModel, Mode
+from batchflow_lite.models.tf import description, files
+from batchflow_lite.models.tf.compilation.compiler import Compiler
+from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig
+from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.state import build_for, get_state, get_trainable, set_state
+from batchflow_lite.models.tf.training.optimizers import inner_optimizer, use_moving_averages
+from batchflow_lite.models.tf.zoo.blocks import call_block
+from batchflow_lite.models.tf.zoo.conv_block import conv_block
+from batchflow_lite.references import reachable
 
-_OWN_ATTRIBUTES = ("config", "_parts", "_compiler", "exposed", "waiting", "live_feeds")
+_OWN_ATTRIBUTES = (
+    "config", "exposed", "variable_ids", "is_stateful", "_network", "_compiler", "_code", "_trainable_at_start"
+)  # fmt: skip
 
 
 class TFModel(FusableModel):
@@ -34,12 +39,13 @@ class TFModel(FusableModel):
 
     def __init__(self, config: Any = None, network: Any = None) -> None:
         self._set_up(Config(self.default_config()) + Config(config), network)
-        self.exposed = _can_be_held(network) or _has_layer(Config(config).flatten().values())
+        self._check_if_exposed()
 
     def _set_up(self, config: Config, network: Any) -> None:
         self.config = WatchedConfig(config)
-        self._parts = Parts(self.config, network, self._assemble)
-        self._compiler = Compiler(self._parts)
+        self._network = Network(self.config, network, self._assemble, self._on_built)
+        self._compiler = Compiler(self._network)
+        self._trainable_at_start: list[bool] | None = None
 
     @classmethod
     def default_config(cls) -> Config:
@@ -65,57 +71,91 @@ class TFModel(FusableModel):
     def model(self) -> keras.Model:
         """The Keras model, with every step so far applied."""
         self._hand_out()
-        return self._parts.network
+        return self._network.model
 
     @property
     def optimizer(self) -> keras.optimizers.Optimizer:
         """The Keras optimizer, with every step so far applied."""
         self._hand_out()
-        if not self._parts.network.built:
+        if not self._network.model.built:
             raise ValueError("The model is not built: it takes its input shapes from the first batch it is fed.")
-        return self._parts.optimizer
+        return self._network.optimizer
 
-    def count_weights(self) -> int | None:
-        """How many numbers the network has, or `None` until it is built."""
-        return int(self._parts.network.count_params()) if self._parts.is_built else None
+    @property
+    def live_feeds(self) -> Mapping[str, Any]:
+        """The expressions that give the learning rate and the loss weights at each step."""
+        return self._network.live_feeds
+
+    @live_feeds.setter
+    def live_feeds(self, feeds: Mapping[str, Any]) -> None:
+        self._network.live_feeds = feeds
 
     def get_weights(self) -> list[Any]:
-        """Copies of the network's weights. Unlike `model`, this leaves steps free to fuse around your actions."""
-        self.settle()
-        return list(self._parts.network.get_weights())
+        """Read the weights. Unlike `model`, this leaves steps free to fuse around your actions.
+
+        Returns:
+            A copy of each weight, in Keras's order.
+        """
+        self.flush_pending()
+        return list(self._network.model.get_weights())
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Replace the network's weights."""
-        self.settle()
-        self._parts.network.set_weights(weights)
+        """Replace the weights.
+
+        Args:
+            weights: An array for each weight, as `get_weights` gives them.
+        """
+        self.flush_pending()
+        self._network.model.set_weights(weights)
 
     def get_state(self) -> dict[str, Any]:
-        """Copies of all that training changes: the weights, the optimizer's state and the random state."""
-        self.settle()
-        return states.get_state(self._parts)
+        self.flush_pending()
+        state = get_state(self._network)
+        return state and state | {"trainable_at_start": self._trainable_at_start or state["trainable"]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Put back what `get_state` gave."""
-        self.settle()
-        states.set_state(self._parts, state)
+        self.flush_pending()
+        set_state(self._network, state)
+        self._trainable_at_start = state.get("trainable_at_start", self._trainable_at_start)
 
-    def build_for(self, state: Mapping[str, Any]) -> None:
-        """Build the network for the feeds that a state was made with, unless it is built."""
-        states.build_for(self._parts, state)
+    def settings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        network = self._network
+        build_for(network, state)
+        if not network.is_built:
+            return {}
+        facts = description.describe_layers(network) | description.describe_optimizer_config(network)
+        facts |= description.describe_optimizer(network) if network.model.trainable_weights else {}
+        # A run may freeze layers as it goes, so the flags count as it found them, and as it left them.
+        trainable = get_trainable(network)
+        trainable = state["trainable_at_start"] if trainable == state.get("trainable") else trainable
+        facts |= {
+            f"layer {number}/trainable": each for number, each in enumerate(trainable[1 : len(network.layers) + 1])
+        }
+        facts = {key: each for key, each in facts.items() if not key.endswith("/config/trainable")}
+        facts |= {"weights/trainable": trainable[len(network.layers) + 1 :], "code/layers and losses": self._code}
+        return facts | {name: repr(each) for name, each in self.live_feeds.items()}
 
-    def fingerprint(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint to be this model's."""
-        facts = states.fingerprint(self._parts)
-        return facts and facts | {name: repr(each) for name, each in self.live_feeds.items()}
+    def count_weights(self) -> int | None:
+        return int(self._network.model.count_params()) if self._network.is_built else None
+
+    def trained_variables(self) -> list[Any]:
+        return list(self._network.model.trainable_weights)
+
+    def owned_objects(self) -> list[Any]:
+        network = self._network
+        given = [each for each in reachable(self.config.to_dict()) if isinstance(each, keras.optimizers.Optimizer)]
+        if not network.is_built:
+            return [network.source, *given] if isinstance(network.source, keras.Model) else given
+        optimizers = [*given, network.current_optimizer, getattr(network.model, "optimizer", None)]
+        return [network.model, *network.layers, *network.model.variables, *filter(None, optimizers)]
 
     def export(self, path: Path, fmt: str) -> None:
-        """Write the network alone, as `'keras'` or `'saved_model'`."""
-        self.settle()
-        (files.export_keras if fmt == "keras" else files.export_saved_model)(self._parts, path)
+        self.flush_pending()
+        (files.export_keras if fmt == "keras" else files.export_saved_model)(self._network, path)
 
     def to_fields(self) -> dict[str, Any]:
         """The model as values for a file. A subclass that only describes its network is not needed again."""
-        self.settle()
+        self.flush_pending()
         own = {name for base in type(self).__mro__ if base not in TFModel.__mro__ for name in vars(base)}
         has_behaviour = bool(own & {"train", "predict"})
         added = {name: value for name, value in vars(self).items() if has_behaviour and name not in _OWN_ATTRIBUTES}
@@ -123,16 +163,18 @@ class TFModel(FusableModel):
             "kind": type(self) if has_behaviour else None,
             "attributes": added,
             "live_feeds": dict(self.live_feeds),
-            **files.take_apart(self._parts),
+            **files.take_apart(self._network),
         }
 
     @classmethod
     def from_fields(cls, attributes: Any, live_feeds: Any, network: Any, config: Any, state: Any) -> Self:
         """The reverse of `to_fields`."""
         model = object.__new__(cls)
-        model._set_up(Config(files.read_config(config)), files.read_network(**network))
-        model.live_feeds, model._parts.precision = live_feeds, network["precision"]
+        model._set_up(Config(files.read_config(config)), files.read_model(**network))
+        model.live_feeds, model._network.precision = live_feeds, network["precision"]
+        files.restore_weight_decay(model._network, state)
         model.set_state(state)
+        model.exposed = False
         if cls is not TFModel:
             vars(model).update(attributes)
         return model
@@ -141,25 +183,55 @@ class TFModel(FusableModel):
     def from_keras_file(cls, path: Path, config: Config, custom_objects: Any, trust: bool) -> Self:
         """The model in a `.keras` file, with its `compile` settings wherever the config names none."""
         model = cls(config, files.read_keras(path, custom_objects, trust))
+        _ = model._network.model
         model.exposed = False
         return model
 
-    def open_window(self, mode: Mode, fetches: Sequence[str], batch_sizes: tuple[int, ...] = ()) -> Window:
-        return TFWindow(self._compiler, mode, tuple(fetches), batch_sizes)
+    def open_buffer(self, mode: Mode, fetches: Sequence[str], batches: BatchInfo) -> Buffer:
+        if mode == "train" and batches.sizes and self._network.is_built:  # a run starts
+            self._trainable_at_start = get_trainable(self._network)
+        return StepBuffer(self._compiler, mode, fetches, batches)
 
     def reseed(self, seed: int) -> None:
-        self._parts.seed = seed
+        self._network.seed = seed
 
     def finish_training(self) -> None:
-        if self._parts.optimized:  # as `fit` does, so that `use_ema` takes effect
-            self._parts.optimizer.finalize_variable_values(self._parts.network.trainable_weights)
+        if (optimizer := self._network.current_optimizer) is not None:
+            use_moving_averages(optimizer, self._network.model.trainable_weights)
+
+    @contextmanager
+    def final_weights(self) -> Iterator[None]:
+        optimizer = inner_optimizer(self._network.current_optimizer)
+        if optimizer is None or not optimizer.use_ema:
+            yield
+            return
+        weights = self.get_weights()
+        self.finish_training()
+        try:
+            yield
+        finally:
+            self.set_weights(weights)
 
     def describe_compilation(self, mode: Mode) -> str:
         program = self._compiler.latest.get(mode)
         return "compiled at its first batch" if program is None else program.description
 
+    def _on_built(self) -> None:
+        network = self._network
+        self.variable_ids = frozenset(map(id, network.model.variables))
+        self.is_stateful = any(getattr(layer, "stateful", False) for layer in network.layers)
+        self._trainable_at_start = get_trainable(network)
+        # Now, before tracing can change what the user's code refers to.
+        self._code = description.users_code(network)
+        self._check_if_exposed()  # the function may have put its layers away somewhere
+
+    def _check_if_exposed(self) -> None:
+        """Users can read the model if they passed it, or if their function or config leads to a layer."""
+        held = reachable([self._network.source, self.config.to_dict(), type(self)])
+        self.exposed |= any(isinstance(each, keras.Layer | keras.Variable | FusableModel) for each in held)
+
     def _hand_out(self) -> None:
-        self.settle()
+        self.flush_pending()
         self.exposed = True
 
     def _assemble(self, inputs: Any) -> Any:
@@ -174,16 +246,3 @@ class TFModel(FusableModel):
         if outputs is inputs:
             raise TypeError(f"{type(self).__name__} has no layers. Give it a `body`, a 'body/layout' or a Keras model.")
         return outputs
-
-
-def _can_be_held(network: Any) -> bool:
-    """Whether users have the Keras model already: they passed it, or its function refers to a model or layer."""
-    if inspect.isfunction(network):
-        outer = inspect.getclosurevars(network)
-        referred = [*outer.nonlocals.values(), *outer.globals.values(), *(network.__defaults__ or ())]
-        return _has_layer(referred)
-    return _has_layer([network, *getattr(network, "args", ()), *getattr(network, "keywords", {}).values()])
-
-
-def _has_layer(values: Iterable[Any]) -> bool:
-    return any(isinstance(each, keras.Layer) for each in values)

@@ -27,7 +27,7 @@ _redirecting = threading.RLock()
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hold back what is written to the process's standard error, and pass on all but the noise."""
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":  # the user asked for everything
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0" or not _can_redirect():  # with "0" the user asked for everything
         yield
         return
     with _redirecting, tempfile.TemporaryFile() as held:
@@ -45,6 +45,11 @@ def quietly() -> Iterator[None]:
             logger.removeFilter(_is_warning)
             held.seek(0)
             os.write(2, _NOISE.sub(b"", held.read()))
+
+
+def _can_redirect() -> bool:
+    """A Windows console loses its handle, and a program with no console has no standard error."""
+    return os.name != "nt" and sys.stderr is not None and sys.__stderr__ is not None
 
 
 def _is_warning(record: logging.LogRecord) -> bool:

@@ -106,3 +106,31 @@ def test_a_misspelt_metric_or_option_suggests_the_nearest():
         metrics.evaluate("acuracy")
     with pytest.raises(KeyError, match="Did you mean 'multiclass'"):
         metrics.evaluate("recall", multiclas="macro")
+
+
+@pytest.mark.parametrize("fmt", ["proba", "labels"])
+def test_multilabel_scores_over_batches_equal_scikit_learns(fmt):
+    from sklearn import metrics as sk
+
+    random = np.random.default_rng(3)
+    targets, proba = random.integers(0, 2, (40, 4)) * [1, 1, 1, 0], random.random((40, 4)) * [1, 1, 1, 0]
+    predicted = (proba >= 0.5) * 1
+    first, second = (
+        ClassificationMetrics(targets[rows], (proba if fmt == "proba" else predicted)[rows], fmt)
+        for rows in (slice(7), slice(7, 40))
+    )
+    scores = first + second
+    assert scores.evaluate("accuracy") == pytest.approx(sk.accuracy_score(targets, predicted))
+    np.testing.assert_array_equal(scores.confusion_matrix, sk.multilabel_confusion_matrix(targets, predicted))
+    for name, score in [("precision", sk.precision_score), ("f1", sk.f1_score), ("iou", sk.jaccard_score)]:
+        for average in ("macro", "micro", "weighted", None):
+            expected = score(targets, predicted, average=average, zero_division=0)
+            assert scores.evaluate(name, multiclass=average) == pytest.approx(expected)
+    cells = ClassificationMetrics(targets, predicted, "labels", multilabel=False)
+    assert cells.evaluate("accuracy") == pytest.approx(np.mean(targets == predicted))
+
+
+@pytest.mark.parametrize("row", [[0, 0, 0], [1, 0, 1]])
+def test_one_hot_targets_need_one_class(row):
+    with pytest.raises(ValueError, match="Row 1 of the batch has one-hot targets that sum to"):
+        ClassificationMetrics([[0, 1, 0], row], np.ones((2, 3)), "logits", axis=-1)

@@ -5,29 +5,74 @@ import tensorflow as tf
 from keras import layers
 
 from batchflow_lite import B, Dataset, F, I, V
-from batchflow_lite.models.tf import TFModel, compiler
-from tests.support import assert_close, assert_same, dense, noisy, state_of, table, training
+from batchflow_lite.models.tf import TFModel
+from tests.support import ROOT, assert_close, assert_same, dense, noisy, run_python, state_of, table, training
 
 
-def test_runs_of_any_length_with_short_batches_compile_once(monkeypatch):
-    compiled, compile_program = [], compiler._compiled
-    monkeypatch.setattr(compiler, "_compiled", lambda *args: compiled.append(1) or compile_program(*args))
+def test_runs_of_any_length_with_short_batches_compile_once():
     pipeline = training(table(47), noisy).run(10).run(10, n_iters=3).run(10, n_epochs=30, fuse=False)
     pipeline.next_batch(10)
-    assert len(compiled) == 1
+    assert len(pipeline.m("net")._compiler._programs) == 1
 
 
-def test_shapes_that_keep_changing_move_to_one_plain_graph(monkeypatch):
+def test_shapes_that_differ_from_the_first_batchs_share_one_plain_graph():
     def network():
         return keras.Sequential([keras.Input((None, 3)), layers.GlobalAveragePooling1D(), layers.Dense(1)])
 
-    monkeypatch.setattr(compiler, "_MOST_LOOPS", 2)
     template = Dataset(7).p.update([B.x, B.y], (F(np.ones)((B.size, I(), 3)), B.indices))
     template += training(template.dataset, network)
     fused, unfused = ((template << {}).run(2, n_epochs=4, seed=0, fuse=fuse) for fuse in (True, False))
     assert_same(state_of(fused.m("net")), state_of(unfused.m("net")))
-    assert "keep changing" in fused.explain()
-    assert [len(each) for each in fused.m("net")._compiler._programs.values()] == [3]
+    assert "shapes of its batches change" in fused.explain()
+    assert len(fused.m("net")._compiler._programs) == 2
+
+
+def compiled(**options):
+    def network():
+        model = dense(1, layers.Dense(2, "tanh"))
+        model.compile("adam", "mse", **options)
+        return model
+
+    return network
+
+
+@pytest.mark.parametrize(
+    ("network", "config", "form"),
+    [
+        (compiled(jit_compile=False), {}, "jit_compile=False"),
+        (compiled(), {"jit_compile": False}, "jit_compile=False"),
+        (compiled(run_eagerly=True), {}, "run eagerly"),
+    ],
+)
+def test_xla_and_graphs_can_be_turned_off(network, config, form):
+    expected, found = training(table(), compiled()).run(8, seed=0), training(table(), network, config).run(8, seed=0)
+    assert "compiled with XLA" in expected.explain()
+    assert form in found.explain()
+    assert_close(found.v("loss"), expected.v("loss"))
+
+
+def test_an_eager_model_may_use_numpy():
+    class Rounding(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(1)
+            self.compile("sgd", "mse", run_eagerly=True)
+
+        def call(self, inputs):
+            return self.dense(inputs.numpy().round())
+
+    losses = training(table(), Rounding).run(50, n_epochs=5).v("loss")
+    assert losses[-1] < losses[0]
+
+
+def test_op_determinism_turns_xla_off_as_in_keras():
+    code = """
+import tensorflow as tf
+from tests.support import table, training
+tf.config.experimental.enable_op_determinism()
+print(training(table()).run(8).explain())
+"""
+    assert "under op determinism" in run_python(code, cwd=ROOT)
 
 
 class Unique(layers.Layer):

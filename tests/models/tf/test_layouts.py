@@ -81,3 +81,11 @@ def test_networks_learn_and_load_without_trust(kind, config, target, tmp_path):
     test = bars().p.import_model("net", pipeline).predict_model("net", B.images, save_to=B.logits)
     save(test, tmp_path / "p.bfl")
     assert (bars() >> load(tmp_path / "p.bfl")).collect(B.logits.argmax(-1) == B(target)).mean() > 0.95
+
+
+def test_grey_images_are_not_taken_for_signals():
+    config, items = {"head/units": 2, "body/filters": [2], "body/depth": 1}, np.zeros((2, 12, 9))
+    with pytest.raises(ValueError, match="axis of channels"):
+        VGG(config).predict(images=items)
+    assert VGG(config).predict(signals=items).shape == (2, 2)
+    assert VGG(config | {"inputs/images/shape": (12, 9)}).predict(images=items).shape == (2, 2)

@@ -88,6 +88,7 @@ def test_a_subclasss_own_train_is_called():
         (linear, {"loss": None}, {}, "no loss"),
         (linear, {}, {"fetches": "prediction"}, "Did you mean 'predictions'"),
         (linear, {}, {"sample_wieght": B.y}, "Did you mean 'sample_weight'"),
+        (linear, {}, {"fetchs": "loss"}, "Did you mean 'fetches'"),
         (linear, {"frozen": "nothing"}, {}, "Unknown layer 'nothing'"),
         (lambda: 3, {}, {}, "return a Keras model"),
     ],
@@ -133,7 +134,7 @@ def test_a_learning_rate_follows_an_expression_in_one_fused_program(where):
         weights = weights - 0.1 / step * 2 * design.T @ (design @ weights - Y) / 40
     assert_close(np.vstack(network.get_weights())[:, 0], weights)
     assert max(windows) > 1
-    assert [len(each) for each in pipeline.m("net")._compiler._programs.values()] == [1]
+    assert len(pipeline.m("net")._compiler._programs) == 1
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])

@@ -10,7 +10,7 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from keras import layers, losses
 from batchflow_lite import B, V
-from tests.support import assert_close, dense, state_of, table
+from tests.support import assert_close, dense, state_of, table, training
 
 def normalized():
     return dense(1, layers.Dense(4, "tanh", kernel_regularizer="l2"), layers.BatchNormalization(momentum=0.5))
@@ -32,11 +32,12 @@ for items, network, config in [
 graph = pipeline.m("net")._compiler.latest["train"]._traces[0].graph
 print({op.device[-5:] for op in graph.get_operations() if op.type == "MatMul"} == {"CPU:0", "CPU:1"})
 print("shared among 2 replicas" in pipeline.explain())
+print("compiled with XLA" in training(table(), config={"device": "cpu:1"}).run(8).explain())
 """
 
 
 def test_two_devices_train_as_one_does():
-    assert run_python(CODE, cwd=ROOT).split() == ["True", "True"]
+    assert run_python(CODE, cwd=ROOT).split() == ["True"] * 3
 
 
 def test_an_unknown_device():

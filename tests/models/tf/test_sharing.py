@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from batchflow_lite.models.tf import compiler, sharing
+from batchflow_lite.models.tf.compilation import cache, compiler
 from tests.support import assert_same, dense, noisy, state_of, table, training
 
 
@@ -13,7 +13,7 @@ from tests.support import assert_same, dense, noisy, state_of, table, training
 def compilations(monkeypatch):
     log, compile_loop = [], compiler.Compiler._compile_loop
     monkeypatch.setattr(compiler.Compiler, "_compile_loop", lambda *args: log.append(1) or compile_loop(*args))
-    sharing._programs.clear()
+    cache._programs.clear()
     return log
 
 
@@ -35,7 +35,7 @@ def test_another_seed_and_rate_reuse_the_loop_and_leave_the_first_model_alone(ne
     reused = trained(network, 1, optimizer={"lr": 0.1})
     assert len(compilations) == 1
     assert_same(state_of(first.m("net")), before)
-    sharing._programs.clear()
+    cache._programs.clear()
     assert_same(reused, trained(network, 1, optimizer={"lr": 0.1}))
 
 
@@ -82,3 +82,17 @@ def test_any_other_difference_compiles_again(first, second, compilations):
     losses = [trained(network, **config)[0] for network, config in (first, second)]
     assert len(compilations) == 2
     assert not np.array_equal(*losses)
+
+
+def test_a_users_schedule_is_never_taken_for_another(compilations):
+    def schedule(rate):
+        class Constant(keras.optimizers.schedules.LearningRateSchedule):
+            def __call__(self, step):
+                return rate
+
+            def get_config(self):
+                return {}
+
+        return {"optimizer": keras.optimizers.SGD(Constant())}
+
+    assert trained(dense, **schedule(0.1))[0] != trained(dense, **schedule(0.0))[0]

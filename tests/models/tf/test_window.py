@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from batchflow_lite import Dataset, DivergenceError
+from batchflow_lite import B, Dataset, DivergenceError
 from batchflow_lite.models.tf import TFModel
 from tests.support import assert_same, dense, linear, noisy, state_of, table, training, values
 
@@ -70,3 +70,36 @@ def test_a_finite_loss_with_a_nan_gradient_is_undone_too():
 def test_bad_feeds_are_explained(inputs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TFModel({"loss": "mse"}, linear).train(inputs, np.ones(2))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_no_model_predicts_from_a_value_that_is_not_finite(bad):
+    class Plain:
+        def train(self, x): ...
+        def predict(self, x):
+            return x.argmax(1)
+
+    x = np.ones((30, 3))
+    x[17, 1] = bad
+    for model in (linear, Plain) if bad != 1e300 else (linear,):  # that is finite until it becomes a float32
+        with pytest.raises(ValueError, match="id 17 cannot be predicted"):
+            Dataset(30).p.load(x, dst="x").init_model("net", model).predict_model("net", B.x).run(4)
+
+
+def test_a_model_that_looks_for_missing_values_itself_gets_them():
+    network = dense(1, layers.Lambda(lambda x: keras.ops.where(keras.ops.isnan(x), 0.0, x)))
+    assert TFModel(network=network).predict(np.full((1, 3), np.nan)) == 0
+
+
+def test_one_item_that_gives_nan_is_named_and_the_rate_is_not_blamed():
+    y = np.ones(30)
+    y[23] = -1
+    pipeline = training(
+        Dataset.from_arrays(x=np.ones((30, 3)), y=y), config={"loss": lambda y, p: (tf.sqrt(y) - p) ** 2}
+    )
+    with pytest.raises(DivergenceError, match="id 23 makes the loss") as caught:
+        pipeline.run(10)
+    assert "learning rate" not in str(caught.value)
+    with pytest.raises(DivergenceError, match="lower learning rate"):
+        training(table(), config={"optimizer": ("SGD", {"lr": 50.0})}).run(10, n_epochs=100)

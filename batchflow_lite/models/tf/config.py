@@ -2,51 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
+import tensorflow as tf
+
 from batchflow_lite.config import Config
-from batchflow_lite.errors import UnknownNameError, check_names, nearest, unknown
+from batchflow_lite.errors import UnknownNameError, nearest, unknown
+from batchflow_lite.models.fused.feeds import InputConfig
 
 BLOCKS = ("initial_block", "body", "head")
 #: The keys that `TFModel` reads itself.
 KEYS = (
     "inputs", "loss", "loss_weights", "optimizer", "decay", "predictions", "output",
-    "clip_norm", "clip_value", "microbatch", "frozen", "mixed_precision", "device",
+    "clip_norm", "clip_value", "microbatch", "frozen", "mixed_precision", "device", "jit_compile",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """One entry of the `inputs` config. What is left out is taken from the first batch."""
-
-    shape: tuple[int | None, ...] | None = None
-    dtype: Any = None
-    classes: int | None = None
-    transform: str | Callable[[Any], Any] | None = None
-    #: `'targets'` makes this input the targets, whatever it is called.
-    name: str | None = None
-
-
-def read_input_specs(config: Config) -> dict[str, InputSpec]:
-    """The `inputs` config, checked."""
-    specs = {}
-    for name, entry in (config.get("inputs") or {}).items():
-        if not isinstance(entry, Mapping):
-            raise TypeError(f"Expected a dict such as {{'shape': 13}} at 'inputs/{name}', found {entry!r}.")
-        check_names(f"key of 'inputs/{name}'", entry, [each.name for each in fields(InputSpec)])
-        options = dict(entry)
-        if options.get("shape") is not None:
-            options["shape"] = tuple(options["shape"]) if hasattr(options["shape"], "__len__") else (options["shape"],)
-        spec = specs[name] = InputSpec(**options)
-        if spec.classes is not None and not hasattr(spec.classes, "__index__"):
-            raise TypeError(f"Expected the number of classes at 'inputs/{name}/classes', found {spec.classes!r}.")
-        if isinstance(spec.transform, str):
-            check_names("transform", [spec.transform], ["ohe"])
-            if spec.classes is None:
-                raise ValueError(f"The transform 'ohe' needs 'inputs/{name}/classes'.")
-    return specs
 
 
 class WatchedConfig(Config):
@@ -98,3 +69,13 @@ def look_up(kind: str, name: str, known: Mapping[str, Any]) -> Any:
         return plain[name.lower().replace("_", "")]
     except KeyError:
         raise UnknownNameError(unknown(kind, name, known)) from None
+
+
+def apply_input_config(tensor: Any, config: InputConfig) -> Any:
+    """A fed tensor after the `dtype` and `transform` of its config."""
+    if config.dtype is not None:
+        tensor = keras.ops.cast(tensor, tf.as_dtype(config.dtype).name)
+    if config.transform == "ohe":
+        labels = tensor[..., 0] if len(tensor.shape) > 1 and tensor.shape[-1] == 1 else tensor
+        return keras.ops.one_hot(keras.ops.cast(labels, "int32"), config.classes)
+    return config.transform(tensor) if callable(config.transform) else tensor

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from keras import layers
 
 from batchflow_lite.config import Config
-from batchflow_lite.models.tf.layouts import conv_block
+from batchflow_lite.models.fused.feeds import read_input_configs
 from batchflow_lite.models.tf.model import TFModel
-from batchflow_lite.models.tf.settings import read_input_specs
+from batchflow_lite.models.tf.zoo.conv_block import conv_block
 
 
 class _Classifier(TFModel):
@@ -21,7 +21,7 @@ class _Classifier(TFModel):
     def __init__(self, config: Any = None) -> None:
         config = Config(config)
         if self._size_key not in config:
-            classes = [spec.classes for spec in read_input_specs(config).values() if spec.classes]
+            classes = [each.classes for each in read_input_configs(config).values() if each.classes]
             if len(classes) != 1:
                 raise ValueError(f"Give the number of classes, as in config={{{self._size_key!r}: 10}}.")
             config[self._size_key] = classes[0]

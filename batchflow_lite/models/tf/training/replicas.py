@@ -7,21 +7,19 @@ them, since Keras would clip each replica's gradients before summing them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.tf.losses import keep_activation, mask_of
+from batchflow_lite.models.tf.internals import layers_in
 from batchflow_lite.models.tf.quiet import quietly
-
-#: A batch's loss, output and gradients.
-Learnt = tuple[tf.Tensor, Any, list[Any]]
+from batchflow_lite.models.tf.training.microbatch import BackwardPass
+from batchflow_lite.patching import replaced
 
 _ALONE = SimpleNamespace(num_replicas_in_sync=1)
 _across_machines: list[Any] = []
@@ -33,10 +31,10 @@ def join_machines() -> None:
     _across_machines[:] = [tf.distribute.MultiWorkerMirroredStrategy()]
 
 
-def strategy_for(device: Any) -> Any:
-    """The strategy for a `device` config, or `None` where TensorFlow's own placement serves."""
-    if _across_machines or device is None:
-        return next(iter(_across_machines), None)
+def read_devices(device: Any) -> tuple[str, ...]:
+    """The names of the devices in a `device` config."""
+    if device is None:
+        return ()
     known = [each.name.removeprefix("/device:").lower() for each in tf.config.list_logical_devices()]
     devices: list[str] = []
     for given in device if isinstance(device, list | tuple) else [device]:
@@ -45,13 +43,18 @@ def strategy_for(device: Any) -> Any:
         matching = [each for each in known if name.endswith(":*") and each.startswith(name[:-1])]
         check_names("device", matching or [name], known)
         devices += matching or [name]
-    return _mirrored(tuple(dict.fromkeys(devices)))
+    return tuple(f"/{each}" for each in dict.fromkeys(devices))
+
+
+def strategy_for(devices: tuple[str, ...]) -> Any:
+    """The strategy that shares a batch among these devices or the machines, or `None` for one device."""
+    return _across_machines[0] if _across_machines else _mirrored(devices) if len(devices) > 1 else None
 
 
 @functools.cache
 def _mirrored(devices: tuple[str, ...]) -> Any:
     with quietly():
-        return tf.distribute.MirroredStrategy([f"/{each}" for each in devices])
+        return tf.distribute.MirroredStrategy(list(devices))
 
 
 def spans_machines(strategy: Any) -> bool:
@@ -70,10 +73,14 @@ def _if_first(value: Any, place: Any) -> tf.Tensor:
     return tf.zeros_like(value) if place.replica_id_in_sync_group else tf.identity(value)
 
 
-def learn_on_replicas(
-    strategy: Any, learn: Callable[..., Learnt], tensors: Sequence[tf.Tensor], layers: Sequence[Any], gathers: bool
-) -> Learnt:
-    """What `learn(tensors, share)` gives for the whole batch, from a part of it on each replica."""
+def backward_on_replicas(
+    strategy: Any,
+    backward: Callable[..., BackwardPass],
+    tensors: Sequence[tf.Tensor],
+    model: keras.Model,
+    needs_output: Callable[[], bool],
+) -> BackwardPass:
+    """What `backward(tensors, share)` gives for the whole batch, from a part of it on each replica."""
     size, count = tensors[0].shape[0], strategy.num_replicas_in_sync
     places: list[tuple[slice, float]] = []
 
@@ -84,17 +91,15 @@ def learn_on_replicas(
         places.append((rows, (rows.stop - rows.start) / size) if size >= count else (slice(None), 1 / count))
         return len(places) - 1
 
-    def on_replica(local: int) -> Learnt:
+    def on_replica(local: int) -> tuple[Any, ...]:
         rows, share = places[local]
-        loss, output, gradients = learn([each[rows] for each in tensors], share)
-        if any(mask_of(each) is not None for each in tf.nest.flatten(output)):
-            raise ValueError("Replicas cannot weigh the parts of a masked output. Train this model on one device.")
+        loss, output, gradients = backward([each[rows] for each in tensors], share)
         return loss, output, [None if each is None else tf.convert_to_tensor(each) for each in gradients]
 
     with ExitStack() as changes:
-        for each in layers:
+        for each in layers_in(model):
             if isinstance(each, keras.layers.BatchNormalization):  # all replicas then store the same statistics
-                changes.enter_context(mock.patch.object(each, "synchronized", True))
+                changes.enter_context(replaced(each, "synchronized", True))
         numbers = strategy.experimental_distribute_values_from_function(place_of)
         losses, outputs, gradients = strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (numbers,))
 
@@ -103,15 +108,12 @@ def learn_on_replicas(
 
     def whole(parts: Any) -> Any:
         first = strategy.experimental_local_results(parts)[0]
-        return keep_activation(tf.ensure_shape(strategy.gather(parts, 0)[:size], (size, *first.shape[1:])), first)
+        return tf.ensure_shape(strategy.gather(parts, 0)[:size], (size, *first.shape[1:]))
 
-    return total(losses), tf.nest.map_structure(whole, outputs) if gathers else None, list(map(total, gradients))
+    output = tf.nest.map_structure(whole, outputs) if needs_output() else None
+    return BackwardPass(total(losses), output, list(map(total, gradients)))
 
 
-@contextmanager
-def as_one_replica(strategy: Any) -> Iterator[None]:
+def as_one_replica(strategy: Any) -> AbstractContextManager[None]:
     """Keras's losses divide by the number of replicas, and users' functions do not. In this block neither does."""
-    with ExitStack() as changes:
-        if strategy is not None:
-            changes.enter_context(mock.patch.object(tf.distribute, "get_strategy", return_value=_ALONE))
-        yield
+    return nullcontext() if strategy is None else replaced(tf.distribute, "get_strategy", lambda: _ALONE)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from batchflow_lite.models.tf.feeds import RangeCheck
+from batchflow_lite.models.fused.checks import RangeCheck
 
 #: XLA would drop these, run them wrongly, or ignore their seed.
 _UNSAFE = frozenset(
@@ -40,16 +40,25 @@ def lookup_checks(graph: tf.Graph) -> set[RangeCheck]:
     return {check for _, check in _lookups(graph) if check is not None}
 
 
+def feeds_tested_for_nan(graph: Any) -> set[int]:
+    """The numbers of the feeds whose missing values the model looks for itself."""
+    feeds = {tensor.name: number for number, tensor in enumerate(graph.inputs)}
+    tested = [each.inputs[0] for each in graph.get_operations() if each.type in ("IsNan", "IsFinite", "IsInf")]
+    for tensor in tested:
+        tested += tensor.op.inputs if tensor.op.type in (*_PASSES_IDS, "StridedSlice", "GatherV2", "ConcatV2") else []
+    return {feeds[each.name] for each in tested if each.name in feeds}
+
+
 def written_variables(graph: Any) -> list[tf.Variable]:
     """The variables that a step may change."""
-    inside = {id(outer): inner for outer, inner in graph.captures}
-    uses = ((variable, inside.get(id(variable.handle))) for variable in graph.variables)
-    return [variable for variable, use in uses if use is None or any(op.type not in _READS for op in use.consumers())]
+    variables = {id(each.handle): each for each in graph.variables}
+    uses = ((variables.get(id(outer)), inner) for outer, inner in graph.captures)
+    return [each for each, use in uses if each is not None and any(op.type not in _READS for op in use.consumers())]
 
 
 def _lookups(graph: Any) -> Iterator[tuple[tf.Operation, RangeCheck | None]]:
     """The forward pass's lookups by computed ids, each with its check if the ids are a feed."""
-    feeds = {tensor.name: slot for slot, tensor in enumerate(graph.inputs)}
+    feeds = {tensor.name: number for number, tensor in enumerate(graph.inputs)}
     for operation in graph.get_operations():
         if operation.type not in _LOOKUPS or operation.name.startswith("gradient_tape/"):
             continue

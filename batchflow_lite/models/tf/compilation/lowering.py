@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from batchflow_lite.models.tf.internals import replaced_while_tracing
 
 #: Patches are kept for the backward pass. Past this many bytes in a step, TensorFlow's own kernels are used.
 _MOST_PATCH_BYTES = 256 * 2**20
@@ -31,24 +32,10 @@ def lowered() -> Iterator[None]:
         (tf.nn.experimental, "stateless_dropout", functools.partial(_with_threefry, "rng_alg")),
         *((tf.random, f"stateless_{name}", functools.partial(_with_threefry, "alg")) for name in _DISTRIBUTIONS),
     ]
-    originals = [getattr(module, name) for module, name, _ in stand_ins]
-    try:
-        for (module, name, stand_in), original in zip(stand_ins, originals, strict=True):
-            setattr(module, name, _on_this_thread(stand_in, original))
+    with ExitStack() as patches:
+        for each in stand_ins:
+            patches.enter_context(replaced_while_tracing(*each))
         yield
-    finally:
-        for (module, name, _), original in zip(stand_ins, originals, strict=True):
-            setattr(module, name, original)
-
-
-def _on_this_thread(stand_in: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    thread = threading.get_ident()
-
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        is_ours = threading.get_ident() == thread and not tf.executing_eagerly()
-        return stand_in(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
-
-    return choose
 
 
 _DISTRIBUTIONS = ("uniform", "normal", "truncated_normal")

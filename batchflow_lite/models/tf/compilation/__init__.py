@@ -1,0 +1,1 @@
+"""Turning a step into a compiled program."""

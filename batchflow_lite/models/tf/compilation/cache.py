@@ -1,0 +1,89 @@
+"""Letting models of one architecture share compiled programs, each with its own variables."""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from typing import Any
+
+import keras
+
+from batchflow_lite.models.tf import description, internals
+from batchflow_lite.models.tf.compilation.programs import GraphProgram
+from batchflow_lite.models.tf.network import Network
+from batchflow_lite.rng import digest
+
+MAX_PROGRAMS = 32
+#: A kept program keeps its first model's variables in memory. Larger models gain little by sharing anyway.
+MAX_WEIGHTS = 2_000_000
+#: Keras's layers of these families compute what their config and their variables say. Others hold more.
+_FAMILIES = re.compile(
+    r"keras\..*\.(activations|attention|convolutional|core|merging|models|normalization|pooling|regularization"
+    r"|rescaling|reshaping|rnn)\b"
+)
+
+_programs: OrderedDict[str, tuple[GraphProgram, dict[int, int]]] = OrderedDict()
+
+
+def signature(network: Network, trains: bool, request: Any) -> str | None:
+    """A digest that two steps share only if they compile to the same program, or `None` if that is unknown."""
+    model, config = network.model, network.config
+    operations = [config.get("predictions"), config.get("output")]
+    if (
+        not all(map(_is_standard, description.parts_in(model)))
+        or not all(map(_is_standard, description.settings_in(network, also=operations)))
+        or network.strategy is not None
+        or model.count_params() > MAX_WEIGHTS
+    ):
+        return None
+    facts = description.describe_layers(network)
+    if trains:
+        facts |= description.describe_optimizer(network)
+        numbers = {id(each): number for number, each in enumerate(model.weights)}
+        facts["optimized"] = [numbers.get(id(each)) for each in network.optimized]
+        if isinstance(internals.rate_of(network.optimizer), keras.Variable):  # its value is no part of the program
+            facts.pop(f"{description.OPTIMIZER}/learning_rate", None)
+    request = request, operations, network.chosen_inputs
+    # Keras numbers its names through the whole process, so only those that something refers to count.
+    used = repr((request, config.get("inputs"), network.loss, network.loss_weights))
+    names = [*(each.name for each in getattr(model, "inputs", None) or ()), *getattr(model, "output_names", ())]
+    facts["names"] = [name if name in used else None for name in names]
+    facts["trainable"] = [each.trainable for each in model.weights]
+    context = network.devices, network.follows_loss_weights, keras.config.epsilon(), keras.config.floatx()
+    return digest(repr((facts, request, context)))
+
+
+def recall(key: str | None, network: Network, trains: bool) -> GraphProgram | None:
+    """The program that another model compiled for this signature, on this model's variables."""
+    if key is None or key not in _programs:
+        return None
+    _programs.move_to_end(key)
+    program, places = _programs[key]
+    variables = _variables(network, trains)
+    return program.on({handle: variables[place] for handle, place in places.items()})
+
+
+def remember(key: str | None, program: GraphProgram, network: Network, trains: bool) -> None:
+    if key is not None:
+        places = {id(each.handle): place for place, each in enumerate(_variables(network, trains))}
+        if places.keys() >= set(map(id, program.captured)):
+            _programs[key] = program, places
+            if len(_programs) > MAX_PROGRAMS:
+                _programs.popitem(last=False)
+
+
+def _is_standard(value: Any) -> bool:
+    """Whether it is a plain value, or Keras's own and described by its config."""
+    if isinstance(value, keras.Layer):
+        return bool(_FAMILIES.match(type(value).__module__)) and type(value) is not keras.layers.Lambda
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return module in ("builtins", "numpy") or (
+        module.startswith("keras.") and "<locals>" not in getattr(value, "__qualname__", "")
+    )
+
+
+def _variables(network: Network, trains: bool) -> list[Any]:
+    model = network.model
+    of_metrics = set(map(id, model.metrics_variables))
+    own = [each for each in model.variables if id(each) not in of_metrics]
+    return [each.value for each in (*own, *(network.optimizer.variables if trains else ()))]

@@ -1,0 +1,176 @@
+"""Choosing and keeping the compiled program for each kind of step. The choice never depends on timing."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from batchflow_lite.models.fused.feeds import FeedSpec, Layout, unneeded_for_prediction
+from batchflow_lite.models.protocol import BatchInfo, Mode
+from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.compilation import cache
+from batchflow_lite.models.tf.compilation.graphs import xla_obstacle
+from batchflow_lite.models.tf.compilation.lowering import lowered
+from batchflow_lite.models.tf.compilation.programs import EagerProgram, GraphProgram, LoopProgram, TFProgram, can_loop
+from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.quiet import quietly
+from batchflow_lite.models.tf.training.replicas import copy_from_first, spans_machines
+from batchflow_lite.models.tf.training.step import StepFunction
+from batchflow_lite.models.tf.zoo.blocks import explaining_tensorflow_1
+
+_tracing = threading.RLock()
+
+
+class Compiler:
+    """The programs of one model: the `Backend` of its buffers."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        #: The last program that each mode used.
+        self.latest: dict[Mode, TFProgram] = {}
+        self._programs: dict[Any, TFProgram] = {}
+
+    def revision(self) -> Any:
+        return self._network.revision()
+
+    def unused_feeds(self, mode: Mode, fetches: Sequence[str]) -> Collection[str]:
+        network = self._network
+        only_outputs = mode == "predict" and all(callable(network.operations.get(name)) for name in fetches)
+        return unneeded_for_prediction(network.input_configs) if only_outputs else ()
+
+    def count_steps(self) -> int:
+        return int(self._network.optimizer.iterations)
+
+    def item_losses(self, feeds: Sequence[FeedSpec], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+        network = self._network
+        if any(getattr(layer, "stateful", False) for layer in network.layers):
+            return None
+        step = StepFunction(network, network.connect(feeds), "predict", ("loss",))
+        compute = (
+            step.loss_if_finite if network.model.run_eagerly else tf.function(step.loss_if_finite, autograph=False)
+        )
+        try:
+            with _tracing:
+                return np.array(
+                    [compute(*map(tf.constant, rows)) for rows in zip(*(each[:, None] for each in arrays), strict=True)]
+                )
+        except (ValueError, tf.errors.OpError):  # the model takes only whole batches
+            return None
+
+    def program(self, mode: Mode, fetches: tuple[str, ...], layout: Layout, size: int, batches: BatchInfo) -> TFProgram:
+        """The program for a batch of this layout and size. If it can, it serves the other expected sizes too."""
+        network = self._network
+        with _tracing:
+            feeds = [FeedSpec(*each) for each in layout]
+            network.connect(feeds, batches.has_images)  # checks this batch's shapes
+            network.first_feeds, network.first_size = network.first_feeds or feeds, network.first_size or size
+            network.check_mode(mode)
+            optimizer = network.optimizer if mode == "train" or "learning_rate" in fetches else None
+            floats = np.dtype(network.float_dtype)
+            feeds = [each._replace(dtype=floats) if each.dtype.kind == "f" else each for each in feeds]
+            opened, sizes = self._shapes_to_compile(mode, feeds, size, batches)
+            key = mode, fetches, (optimizer, *network.revision()[1:]), tuple(opened), sizes
+            if key not in self._programs:
+                self._programs[key] = self._compile(StepFunction(network, network.connect(opened), mode, fetches), key)
+            self.latest[mode] = program = self._programs[key]
+            return program if opened == feeds else program.for_feeds(feeds)
+
+    def _shapes_to_compile(
+        self, mode: Mode, feeds: list[FeedSpec], size: int, batches: BatchInfo
+    ) -> tuple[list[FeedSpec], tuple[int | None, ...]]:
+        """The feeds with `None` for each axis that differs from the first batch's, and the batch sizes, or `None`.
+
+        The first batch is part of the model's state, so a resumed run makes the same choice for every batch.
+        """
+        network = self._network
+        first = {each[:2]: each.row_shape for each in network.first_feeds}
+        opened = [_open_axes(each, first.get(each[:2], each.row_shape)) for each in feeds]
+        has_text = any(each.dtype.hasobject for each in feeds)
+        if mode == "train" and spans_machines(network.strategy):
+            return feeds, (size,)
+        if opened == feeds and not has_text and (size in batches.sizes or size in (1, network.first_size)):
+            return feeds, batches.sizes if size in batches.sizes else (size,)
+        return opened, (size if network.divides_batches or network.layer_states else None,)
+
+    def _compile(self, step: StepFunction, key: Any) -> TFProgram:
+        network, (mode, fetches, _, feeds, sizes) = self._network, key
+        if network.model.run_eagerly:
+            return EagerProgram(step)
+        if step.trains and spans_machines(network.strategy):
+            # One step to a call: machines would fill their buffers at different speeds, and undo different steps.
+            if "train" not in self.latest:
+                copy_from_first(network.strategy, network.model.weights)
+            return self._compile_single(step, sizes[0], "it is shared among machines")
+        if any(each.dtype.hasobject for each in feeds):
+            return self._compile_single(step, sizes[0], "it is fed text")
+        if None in sizes or any(None in each.row_shape for each in feeds):
+            return self._compile_single(step, sizes[0], "the shapes of its batches change")
+        obstacle = self._obstacle(step)
+        signature = cache.signature(network, step.trains, (mode, fetches, feeds, sizes, obstacle))
+        program = cache.recall(signature, network, step.trains)
+        if program is None:
+            with quietly():
+                program = self._compile_loop(step, sizes, obstacle)
+            cache.remember(signature, program, network, step.trains)
+        return program
+
+    def _obstacle(self, step: StepFunction) -> str | None:
+        """Why XLA cannot be used, as far as is known before the step is traced."""
+        network = self._network
+        if network.strategy is not None and step.trains and network.strategy.num_replicas_in_sync > 1:
+            return f"it is shared among {network.strategy.num_replicas_in_sync} replicas"
+        if network.config.get("jit_compile") is False or internals.is_compiled_without_xla(network.model):
+            return "it has jit_compile=False"
+        if unsupported := [layer.name for layer in network.layers if not layer.supports_jit]:
+            return f"{unsupported[0]} does not support XLA"
+        return (
+            None
+            if internals.keras_allows_xla(network.model)
+            else "Keras turns XLA off on Metal and under op determinism"
+        )
+
+    def _compile_loop(self, step: StepFunction, sizes: tuple[int, ...], obstacle: str | None) -> GraphProgram:
+        if obstacle is None:
+            traces = [self._trace(step, size, xla=True) for size in sizes]
+            obstacle = xla_obstacle(traces[0].graph, self._network.is_on_cpu)
+            if obstacle is None and can_loop(traces):
+                try:
+                    return LoopProgram(step, traces, None)
+                except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+                    is_misplaced = "located in device" in error.message
+                    obstacle = (
+                        "its weights are on another device"
+                        if is_misplaced
+                        else "XLA cannot compile one of its operations"
+                    )
+        traces = [self._trace(step, size, xla=False) for size in sizes]
+        if can_loop(traces):
+            return LoopProgram(step, traces, obstacle or "its shapes depend on the data")
+        return self._compile_single(step, sizes[0] if len(sizes) == 1 else None, "its results have no fixed shape")
+
+    def _compile_single(self, step: StepFunction, size: int | None, reason: str) -> GraphProgram:
+        description = f"run a step at a time as a plain graph, because {reason}"
+        return GraphProgram(step, [self._trace(step, size, xla=False)], description)
+
+    def _trace(self, step: StepFunction, size: int | None, xla: bool) -> Any:
+        specs = [
+            tf.TensorSpec((size, *each.row_shape), tf.string if each.dtype.hasobject else tf.as_dtype(each.dtype))
+            for each in step.mapping.feeds
+        ]
+        # Gradients of recurrent layers are traced differently for XLA, so the trace must know where it is bound.
+        function = tf.function(lambda *tensors: step(*tensors), jit_compile=xla or None, autograph=False)
+        with lowered() if xla and self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
+            return function.get_concrete_function(*specs)
+
+
+def _open_axes(feed: FeedSpec, first: tuple[int | None, ...]) -> FeedSpec:
+    if len(first) != len(feed.row_shape):
+        return feed
+    return feed._replace(
+        row_shape=tuple(new if new == old else None for new, old in zip(feed.row_shape, first, strict=True))
+    )

@@ -1,0 +1,161 @@
+"""What tells one network from another. Checkpoints and the cache of programs both go by this."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from batchflow_lite.fingerprint import Fingerprint, fingerprint
+from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.config import KEYS
+from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.training.optimizers import chosen_optimizer, inner_optimizer
+from batchflow_lite.references import is_user_code
+
+_PLAIN = (str, int, float, bool, type(None))
+#: Parts of Keras configs that differ between two makings of one model.
+_INCIDENTAL = ("name", "shared_object_id", "build_config", "module", "registered_name")
+_LAYER_PARTS = (keras.Operation, keras.Initializer, keras.Regularizer, keras.constraints.Constraint)
+#: These do not change what training computes.
+_NOT_TRAINING = ("output", "predictions", "device", "jit_compile")
+OPTIMIZER = "the optimizer's settings"
+
+
+def describe_layers(network: Network) -> dict[str, Any]:
+    """The layers, how they are connected, and the loss, as plain values without the names that Keras makes up."""
+    model = network.model
+    facts: dict[str, Any] = {}
+    for number, layer in enumerate(network.layers):
+        facts |= _describe(f"layer {number}", layer)
+    for number, weight in enumerate(model.weights):
+        facts[f"shape of weight {number}"] = tuple(weight.shape)
+        facts |= _describe(f"weight {number}/rules", [weight.dtype, weight.regularizer, weight.constraint])
+    settings = {key: network.config.get(key) for key in KEYS if key not in _NOT_TRAINING and key != "optimizer"}
+    for key, value in (settings | {"loss": network.loss}).items():
+        facts |= _describe(key, value)
+    facts |= _describe("compile/loss_weights", network.loss_weights)
+    return facts | {"layers/connections": fingerprint(_connections(network))}
+
+
+def describe_optimizer_config(network: Network) -> dict[str, Any]:
+    return _describe("optimizer", network.config.get("optimizer"))
+
+
+def describe_optimizer(network: Network) -> dict[str, Any]:
+    optimizer = inner_optimizer(network.optimizer)
+    weights = enumerate(network.model.weights)
+    excluded = [number for number, each in weights if internals.is_excluded_from_weight_decay(optimizer, each)]
+    return _describe(OPTIMIZER, network.optimizer_settings) | {f"{OPTIMIZER}/no weight decay": excluded}
+
+
+def users_code(network: Network) -> str | None:
+    """The fingerprint of the user's own layers, losses and other code in a network, or `None` if it has none."""
+    model = network.model
+    own = list(filter(_is_users, (*parts_in(model), *settings_in(network))))
+    # A layer's variables and sublayers are described elsewhere, so only its other attributes count.
+    described = [(type(each), _settings_of(each)) if _is_keras_object(each) else each for each in own]
+    return Fingerprint(described, ignored=[model, *network.layers, *model.variables]).digest if own else None
+
+
+def settings_in(network: Network, also: Sequence[Any] = ()) -> list[Any]:
+    """The values, functions and objects that say how the model is trained."""
+    optimizer = inner_optimizer(chosen_optimizer(network.config, network.model)[0])
+    rate = internals.rate_of(optimizer) if isinstance(optimizer, keras.optimizers.Optimizer) else None
+    settings = [network.config.get(key) for key in KEYS if key not in _NOT_TRAINING]
+    rules = [(each.regularizer, each.constraint) for each in network.model.weights]
+    return _leaves([settings, network.loss, optimizer, rate, rules, also])
+
+
+def parts_in(model: keras.Model) -> list[Any]:
+    """The model, its layers at any depth, and the functions, initializers and the like that they hold."""
+    found, seen = [model], {id(model)}
+    for holder in found:
+        attributes = vars(holder).items() if isinstance(holder, _LAYER_PARTS) else ()
+        # Keras keeps its own wrappers of these methods, and `compile`'s settings, on each instance.
+        held = [value for name, value in attributes if not hasattr(type(holder), name) and name != "loss"]
+        held += getattr(holder, "operations", []) if isinstance(holder, keras.Function) else []
+        while held:
+            each = held.pop()
+            if isinstance(each, list | tuple | dict):
+                held += each.values() if isinstance(each, dict) else each
+            elif (isinstance(each, _LAYER_PARTS) or inspect.isfunction(each)) and id(each) not in seen:
+                seen.add(id(each))
+                found.append(each)
+    return found
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        return [leaf for each in (value.values() if isinstance(value, Mapping) else value) for leaf in _leaves(each)]
+    return [value]
+
+
+def _is_users(value: Any) -> bool:
+    is_code = inspect.isroutine(value) or inspect.isclass(value)
+    return isinstance(value, functools.partial) or is_user_code(value if is_code else type(value))
+
+
+def _is_keras_object(value: Any) -> bool:
+    return any(base.__module__.startswith("keras.") for base in type(value).__mro__)
+
+
+def _settings_of(value: Any) -> dict[str, Any]:
+    """An object's attributes that are numbers, text or arrays, with its name left out."""
+    own = {name: each for name, each in vars(value).items() if name[0] != "_" and name not in ("name", "built")}
+    kept = {name: _leaves(each) for name, each in own.items() if name != "output_names"}
+    return {name: each for name, each in kept.items() if all(map(_is_data, each))}
+
+
+def _is_data(value: Any) -> bool:
+    is_constant = hasattr(type(value), "__array__") and not hasattr(type(value), "assign")
+    return isinstance(value, _PLAIN) or (is_constant and not isinstance(value, keras.KerasTensor))
+
+
+def _connections(network: Network) -> list[Any]:
+    """Which layer holds which layers and weights, and for functional models what each call is given."""
+    model = network.model
+    numbers = {id(each): number for number, each in enumerate((*network.layers, *model.weights))}
+    found: list[Any] = [[numbers[id(each)] for each in layer.weights] for layer in network.layers]
+    for holder in (model, *network.layers):
+        if isinstance(holder, keras.Function):
+            found.append(_calls(holder, numbers))
+        elif isinstance(holder, keras.Sequential):
+            found.append([numbers.get(id(each)) for each in holder.layers])
+    return found
+
+
+def _calls(model: keras.Function, layer_numbers: Mapping[int, int]) -> list[Any]:
+    tensors = {id(each): number for number, each in enumerate(model.inputs)}
+
+    def numbered(value: Any) -> Any:
+        is_tensor = isinstance(value, keras.KerasTensor)
+        return f"tensor {tensors.setdefault(id(value), len(tensors))}" if is_tensor else value
+
+    calls = []
+    for operation, args, kwargs, outputs in internals.calls_in(model):
+        if not isinstance(operation, keras.layers.InputLayer):
+            what = layer_numbers.get(id(operation), (type(operation).__name__, _settings_of(operation)))
+            given = {name: each for name, each in kwargs.items() if each is not None}
+            calls.append((what, keras.tree.map_structure(numbered, [list(args), given, list(outputs)])))
+    return [*calls, keras.tree.map_structure(numbered, [model.input, model.output])]
+
+
+def _describe(label: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, _PLAIN):
+        return {label: value}
+    if isinstance(value, Mapping | list | tuple):
+        is_keras_config = isinstance(value, dict)  # a `Config` is the user's, and its names are meant
+        pairs: Any = value.items() if isinstance(value, Mapping) else enumerate(value)
+        pairs = [pair for pair in pairs if not (is_keras_config and pair[0] in _INCIDENTAL)]
+        parts = {name: each for key, part in pairs for name, each in _describe(f"{label}/{key}", part).items()}
+        return {label: "set" if is_keras_config else sorted(str(key) for key, _ in pairs), **parts}
+    facts = {label: getattr(value, "__name__", type(value).__name__)}
+    if _is_data(value):
+        return facts | {f"{label}/values": fingerprint(value)}
+    # The configs of users' layers may fail or vary, and a nested model is described through its layers.
+    is_stable = type(value).__module__.startswith("keras.") and not isinstance(value, keras.Model | keras.layers.Lambda)
+    return _describe(label, value.get_config()) | facts if is_stable and hasattr(value, "get_config") else facts

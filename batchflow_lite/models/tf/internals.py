@@ -1,0 +1,123 @@
+"""Every patch of TensorFlow and Keras, and every use of their private API. Tests hold each to the installed version."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.saving.serialization_lib import SafeModeScope
+from keras.src.trainers.trainer import model_supports_jit
+
+from batchflow_lite.patching import replaced
+
+_without_xla: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+
+def layers_in(model: keras.Model) -> list[keras.Layer]:
+    """The layers of a model at any depth, each before those inside it."""
+    return [each for each in model._flatten_layers(False) if not isinstance(each, keras.layers.InputLayer)]
+
+
+def calls_in(model: keras.Function) -> Iterator[tuple[keras.Operation, Any, Any, list[keras.KerasTensor]]]:
+    """Each call in a functional model, in order: the operation, its arguments and keywords, and its outputs."""
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        for node in model._nodes_by_depth[depth]:
+            yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
+
+
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Which positions of a layer's output are not padding, if its layers say."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def with_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    tensor._keras_mask = mask
+    return tensor
+
+
+def has_logits(tensor: tf.Tensor) -> bool:
+    """Whether Keras's losses can go back from these probabilities to their logits."""
+    return hasattr(tensor, "_keras_logits")
+
+
+def lambda_output_shape(layer: keras.layers.Lambda) -> Any:
+    return layer._output_shape
+
+
+def count_added_losses(layer: keras.Layer) -> int:
+    """How many times the layer's last call used `add_loss`."""
+    return len(layer._losses)
+
+
+def last_compile(model: keras.Model) -> Any:
+    """An object that each call of `compile` replaces."""
+    return vars(model).get("_compile_config")
+
+
+def compiled_loss_weights(model: keras.Model) -> Any:
+    return last_compile(model).config["loss_weights"]
+
+
+def keras_allows_xla(model: keras.Model) -> bool:
+    """Keras turns it off on Apple Metal, under op determinism, and for some layers."""
+    return bool(model_supports_jit(model))
+
+
+def is_compiled_without_xla(model: keras.Model) -> bool:
+    """On a CPU, Keras stores its default as `jit_compile=False` too, so only the call tells what the user said."""
+    has_accelerator = any(each.device_type != "CPU" for each in tf.config.list_physical_devices())
+    return bool(model in _without_xla or (has_accelerator and model.compiled and not model.jit_compile))
+
+
+def _recording_jit_compile(compile_model: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(compile_model)
+    def record(model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        compile_model(model, *args, **kwargs)
+        is_loading = sys._getframe(1).f_code.co_name == "compile_from_config"
+        (_without_xla.add if kwargs.get("jit_compile") is False and not is_loading else _without_xla.discard)(model)
+
+    return record
+
+
+keras.Model.compile = _recording_jit_compile(keras.Model.compile)
+
+
+def safe_mode(is_safe: bool) -> Any:
+    """In this block Keras loads code, or does not, whatever its global switch says."""
+    return SafeModeScope(is_safe)
+
+
+def optimized_weights(optimizer: Any) -> list[Any]:
+    """The weights that a built optimizer has slots for."""
+    return list(optimizer._trainable_variables)
+
+
+def rate_of(optimizer: Any) -> Any:
+    """A variable, a schedule or a function."""
+    return optimizer._learning_rate
+
+
+def is_excluded_from_weight_decay(optimizer: Any, weight: Any) -> bool:
+    return bool(optimizer._is_excluded_from_weight_decay(weight))
+
+
+def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """Call a concrete function on its arguments and its captures. It skips 70 µs of argument matching."""
+    return function.inference_fn.call_flat(*tensors)  # type: ignore[no-any-return]
+
+
+def replaced_while_tracing(module: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+    """In this block, and in this thread's graphs alone, call `stand_in(original, ...)` in place of a function."""
+    original, thread = getattr(module, name), threading.get_ident()
+
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread and not tf.executing_eagerly()
+        return stand_in(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    return replaced(module, name, choose)

@@ -1,0 +1,334 @@
+"""A `TFModel`'s Keras model, loss and optimizer, each built when it is first needed."""
+
+from __future__ import annotations
+
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from batchflow_lite.errors import check_names
+from batchflow_lite.models.fused.feeds import (
+    FeedMapping,
+    FeedSpec,
+    InputConfig,
+    declared_inputs,
+    fill,
+    numbers_in,
+    read_input_configs,
+)
+from batchflow_lite.models.protocol import Mode
+from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig, apply_input_config
+from batchflow_lite.models.tf.training import optimizers
+from batchflow_lite.models.tf.training.outputs import read_operations
+from batchflow_lite.models.tf.training.replicas import read_devices, strategy_for
+from batchflow_lite.models.tf.zoo.blocks import explaining_tensorflow_1
+from batchflow_lite.rng import derive_seed
+
+_POLICIES = {True: "mixed_float16", "float16": "mixed_float16", "bfloat16": "mixed_bfloat16"}
+_OWN_STEPS = {"train": ("train_step", "compute_loss"), "predict": ("predict_step",)}
+#: A square item with sides this long is more likely a picture than a signal with as many channels as steps.
+_MIN_IMAGE_SIDE = 8
+
+
+class Network:
+    """The Keras objects of a `TFModel`.
+
+    Args:
+        config: The model's config.
+        source: A Keras model, a function that returns one, or `None` to use `assemble`.
+        assemble: Makes the model's output from its symbolic input.
+        on_built: Called once the model has its weights.
+    """
+
+    def __init__(
+        self, config: WatchedConfig, source: Any, assemble: Callable[[Any], Any], on_built: Callable[[], None]
+    ) -> None:
+        self.config, self.source = config, source
+        self.input_configs = read_input_configs(config)
+        self.chosen_inputs = config.get("initial_block/inputs")
+        self.operations = read_operations(config.get("predictions"), config.get("output"))
+        self.precision, self.clip_value = config.get("mixed_precision"), config.get("clip_value")
+        self.devices = read_devices(config.get("device"))
+        self.strategy = strategy_for(self.devices)
+        self.microbatch = piece = config.get("microbatch")
+        if piece and (isinstance(piece, bool) or not isinstance(piece, int) or piece < 0):
+            raise ValueError(f"Expected a number of items as 'microbatch', found {piece!r}.")
+        self.divides_batches = bool(piece) or (self.strategy is not None and self.strategy.num_replicas_in_sync > 1)
+        self.seed: int | None = None
+        #: The expressions that give some of the training settings at each step.
+        self.live_feeds: Mapping[str, Any] = {}
+        self.is_built = False
+        #: The feeds and the size of the first batch that the model was given.
+        self.first_feeds: list[FeedSpec] = []
+        self.first_size: int | None = None
+        #: The weights that the optimizer has slots for.
+        self.optimized: list[Any] = []
+        #: The optimizer's settings before any step or checkpoint changed its rate.
+        self.optimizer_settings: dict[str, Any] = {}
+        self._assemble, self._on_built = assemble, on_built
+        self._model: keras.Model | None = None
+        self._optimizer: Any = None
+        self._compile: Any = None
+        #: The rate of an optimizer object in the config, and its value when last read.
+        self._given_rate: tuple[Any, float] | None = None
+
+    @property
+    def model(self) -> keras.Model:
+        """The Keras model. One that needs the shapes of a batch has no weights until it has been fed."""
+        if self._model is None and self.source is not None:
+            self._construct()
+        elif self._model is None:
+            names = declared_inputs(self.input_configs, self.chosen_inputs)
+            shapes = [self.input_configs.get(name, InputConfig()).shape for name in names]
+            if not names or None in shapes:
+                raise ValueError("The model is not built: it takes its input shapes from the first batch it is fed.")
+            floats = np.dtype("float32")
+            self.connect([FeedSpec(name, None, shape or (), floats) for name, shape in zip(names, shapes, strict=True)])
+        return self._model
+
+    @property
+    def loss(self) -> Any:
+        """The `loss` config, or else that of the model's `compile`."""
+        self._follow_compile()
+        return getattr(self.model, "loss", None) if self.config.get("loss") is None else self.config["loss"]
+
+    @property
+    def loss_weights(self) -> Any:
+        """The `loss_weights` config, or else that of the model's `compile`."""
+        self._follow_compile()
+        if self.config.get("loss_weights") is None and self.config.get("loss") is None and self.model.compiled:
+            return internals.compiled_loss_weights(self.model)
+        return self.config.get("loss_weights")
+
+    @property
+    def follows_loss_weights(self) -> bool:
+        return "loss_weights" in self.live_feeds
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, with its slots made. Unfreezing a layer starts a new one, as `compile` does in Keras."""
+        self._follow_compile()
+        weights = self.model.trainable_weights
+        if self._optimizer is None or not optimizers.has_weights(self.optimized, weights):
+            self._make_optimizer(weights, exact=False)
+        return self._optimizer
+
+    def optimizer_for(self, weights: list[Any]) -> Any:
+        """The optimizer, with slots for exactly these weights."""
+        self._follow_compile()
+        if self._optimizer is None or not optimizers.same_weights(self.optimized, weights):
+            self._make_optimizer(weights, exact=True)
+        return self._optimizer
+
+    @property
+    def current_optimizer(self) -> Any:
+        """The optimizer that has taken the steps so far, if any."""
+        self._follow_compile()
+        return self._optimizer
+
+    @property
+    def expected_inputs(self) -> Any:
+        """The model's symbolic input, if it has one yet."""
+        model = None if self._model is None and self.source is None else self.model
+        if isinstance(model, keras.Sequential):
+            inputs = getattr(model, "inputs", None)
+            return inputs[0] if inputs and len(inputs) == 1 else None
+        return model.input if isinstance(model, keras.Function) else None
+
+    @cached_property
+    def float_dtype(self) -> str:
+        """The type in which floats are fed."""
+        return "float64" if any(weight.dtype == "float64" for weight in self.model.weights) else "float32"
+
+    @cached_property
+    def layers(self) -> list[keras.Layer]:
+        """The built model's layers, at any depth."""
+        return internals.layers_in(self.model)
+
+    @cached_property
+    def layer_states(self) -> list[Any]:
+        """The variables that layers hold but do not list, such as the states of a stateful recurrent layer."""
+        listed = set(map(id, [*self.model.variables, *self.model.metrics_variables]))
+        held = [each for layer in (self.model, *self.layers) for name, each in vars(layer).items() if name[0] != "_"]
+        found = (each for each in keras.tree.flatten(held) if isinstance(each, keras.Variable | tf.Variable))
+        return list({id(each): each for each in found if id(each) not in listed}.values())
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return "cpu" in self.devices[0] if self.devices else not tf.config.list_logical_devices("GPU")
+
+    def revision(self) -> tuple[Any, ...]:
+        """The optimizer, the latest `compile` and what is frozen. A compiled step is good while this stays the same."""
+        self._follow_compile()
+        if self._given_rate is not None and (rate := float(self._given_rate[0].numpy())) != self._given_rate[1]:
+            self._optimizer.learning_rate, self._given_rate = rate, (self._given_rate[0], rate)
+        return self._optimizer, self._compile, *[weight.trainable for weight in self._weights]
+
+    def connect(self, feeds: Sequence[FeedSpec], has_images: bool = False) -> FeedMapping:
+        """Match feeds to the model, and build it from their shapes if it has no weights yet."""
+        mapping = FeedMapping(feeds, self.input_configs, self.chosen_inputs, self.expected_inputs)
+        if not self.is_built:
+            with self._building("weights"):
+                inputs = fill(mapping.inputs, lambda number: self._placeholder(feeds[number], mapping.configs[number]))
+                if self._model is None:
+                    model = keras.Model(inputs, self._assemble(inputs))
+                    self.config.refuse_unread(BLOCKS)
+                    _refuse_images_as_signals(model, mapping, has_images)
+                    self._model = model
+                elif self._model.run_eagerly:  # its code may not be traceable
+                    self._model(keras.tree.map_structure(_zeros_like, inputs))
+                else:
+                    self._model(inputs)
+            self._finish()
+        return mapping
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        """Where the variables live, and prediction runs."""
+        devices = self.devices if self.strategy is None else self.strategy.extended.worker_devices
+        return tf.device(devices[0]) if devices else nullcontext()
+
+    def check_mode(self, mode: Mode) -> None:
+        """Refuse a model that this kind of step would run wrongly."""
+        for method in _OWN_STEPS[mode]:
+            if getattr(getattr(self.model, method), "__func__", None) is not getattr(keras.Model, method):
+                raise TypeError(
+                    f"{type(self.model).__name__} has its own `{method}`, which a pipeline would bypass. "
+                    "Move its logic into `call`, `add_loss` or the `loss` config, "
+                    "or wrap the model in a class with `train` and `predict`."
+                )
+        if mode == "train" and not self.model.trainable_weights:
+            raise ValueError("The model has no trainable weights.")
+
+    def _follow_compile(self) -> None:
+        """A `compile` of the model since it became ours takes the place of the config's loss and optimizer."""
+        model = self._model
+        if model is None or internals.last_compile(model) is self._compile:
+            return
+        if model.optimizer is not None:
+            if self.config.get("decay") is not None or "learning_rate" in self.live_feeds:
+                raise ValueError(
+                    "The Keras model was compiled again with an optimizer, but the config also sets its learning "
+                    "rate at each step. Leave the rate to one of the two, or compile with optimizer=None."
+                )
+            self.config.pop("optimizer", None)
+            self._optimizer, self.optimized, self.optimizer_settings, self._given_rate = None, [], {}, None
+        if model.loss is not None:
+            self.config.pop(["loss", "loss_weights"], None)
+        self._compile = internals.last_compile(model)
+
+    def _make_optimizer(self, weights: list[Any], exact: bool) -> None:
+        with tf.init_scope(), self.on_device():
+            self._optimizer = optimizer = optimizers.make_optimizer(self.config, self.model, weights, exact)
+            self.optimized = internals.optimized_weights(optimizer)
+            self.optimizer_settings = self.optimizer_settings or {
+                "class": type(optimizer).__name__,
+                **optimizer.get_config(),
+            }
+            given = optimizers.inner_optimizer(optimizers.chosen_optimizer(self.config, self.model)[0])
+            is_copy = isinstance(given, keras.optimizers.Optimizer) and given is not optimizers.inner_optimizer(
+                optimizer
+            )
+            if is_copy and isinstance(rate := internals.rate_of(given), keras.Variable):
+                self._given_rate = rate, float(rate.numpy())
+
+    def _construct(self) -> None:
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError(
+                f"Keras is on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow before importing it."
+            )
+        model = self.source
+        if not isinstance(model, keras.Model):
+            parameters = inspect.signature(model).parameters.values()
+            takes_config = any(
+                each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+                and (each.default is each.empty or each.name == "config")
+                for each in parameters
+            )
+            with self._building("layers"):
+                model = model(self.config) if takes_config else model()
+            if not isinstance(model, keras.Model):
+                raise TypeError(f"Expected {self.source!r} to return a Keras model, found {model!r}.")
+        elif self.config.get("mixed_precision"):
+            raise ValueError("'mixed_precision' applies as layers are made. Pass a function that makes the model.")
+        self.config.refuse_unread()
+        self._model, self._compile = model, internals.last_compile(model)
+        if model.built:
+            self._finish()
+
+    def _finish(self) -> None:
+        frozen = self.config.get("frozen") or ()
+        frozen = [frozen] if isinstance(frozen, str) else frozen
+        check_names("layer", frozen, [layer.name for layer in self.layers])
+        for layer in (each for each in self.layers if each.name in frozen):
+            layer.trainable = False
+        self._weights = self.model.weights
+        self.is_built = True
+        self._on_built()
+
+    def _placeholder(self, feed: FeedSpec, config: InputConfig) -> keras.KerasTensor:
+        shape = feed.row_shape if config.shape is None else config.shape
+        is_ours = self._model is None or isinstance(self._model, keras.Sequential)
+        first_layer = None if self._model is None else next(iter(self._model.layers), None)
+        is_number = feed.dtype.kind in "iub" and not isinstance(first_layer, keras.layers.Embedding)
+        if is_ours and not shape and (feed.dtype.kind == "f" or is_number) and config.classes is None:
+            shape = (1,)  # a column of numbers is one feature
+        dtype = (
+            "string" if feed.dtype == object else "float32" if is_ours or feed.dtype.kind == "f" else feed.dtype.name
+        )
+        if config.dtype is None and config.transform is None:
+            return keras.Input(shape, dtype=dtype)
+        transform = tf.function(lambda tensor: apply_input_config(tensor, config), autograph=False)
+        like = transform.get_concrete_function(tf.TensorSpec((None, *shape), dtype)).structured_outputs
+        return keras.Input(tuple(like.shape[1:]), dtype=like.dtype.name)
+
+    @contextmanager
+    def _building(self, stage: str) -> Iterator[None]:
+        """Seed Keras and set its precision for the making of layers, and put both back afterwards."""
+        state = random.getstate()
+        if self.seed is not None:
+            random.seed(derive_seed(self.seed, stage))  # Keras draws its layers' default seeds from here
+        try:
+            with in_precision(self.precision), explaining_tensorflow_1(), self.on_device():
+                yield
+        finally:
+            if self.seed is not None:
+                random.setstate(state)
+
+
+@contextmanager
+def in_precision(precision: Any) -> Iterator[None]:
+    """Have new layers take the `mixed_precision` of a config."""
+    check_names("mixed precision", [precision] if precision else [], _POLICIES)
+    policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(_POLICIES[precision] if precision else policy)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+
+
+def _zeros_like(tensor: keras.KerasTensor) -> tf.Tensor:
+    return tf.zeros([size or 1 for size in tensor.shape], tensor.dtype)
+
+
+def _refuse_images_as_signals(model: keras.Model, mapping: FeedMapping, has_images: bool) -> None:
+    """Blocks take items of two axes for signals, which a grey image with no axis of channels is not."""
+    if not any(type(each).__name__.endswith(("Conv1D", "Pooling1D")) for each in model.layers):
+        return
+    for feed, config in ((mapping.feeds[each], mapping.configs[each]) for each in numbers_in(mapping.inputs)):
+        if len(shape := feed.row_shape) == 2 and config.shape is None and config.transform is None:
+            is_square = shape[0] == shape[1] and (shape[0] or 0) >= _MIN_IMAGE_SIDE
+            if has_images or "image" in feed.name or is_square:
+                raise ValueError(
+                    f"The items of {feed} have the shape {shape}. If they are grey images, give them an axis of "
+                    f"channels, with `to_array()` or B.images[..., None]. If they are signals with {shape[1]} "
+                    f"channels, state that shape at 'inputs/{feed.name}/shape'."
+                )

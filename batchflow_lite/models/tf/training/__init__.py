@@ -1,0 +1,1 @@
+"""One training or prediction step: its losses, outputs and optimizer."""

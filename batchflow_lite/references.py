@@ -1,0 +1,195 @@
+"""Finding what a user's code refers to: its globals, its closure, and the attributes of the modules that it uses."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib.util
+import inspect
+import itertools
+import operator
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+LIBRARY_FOLDERS = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    site.getusersitepackages(),
+    str(Path(__file__).parent / "_")[:-1],
+)
+#: Code that only calls these on an object keeps a log in it, and its results do not depend on the content.
+LOGGING_METHODS = frozenset(("append", "extend", "add", "write"))
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_ATTR")
+_MUTATORS = LOGGING_METHODS | {"update", "setdefault", "pop", "clear", "remove", "insert"}
+MAX_WATCHED_ITEMS = 100
+_SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
+
+
+class Reference(NamedTuple):
+    """A name that a function uses."""
+
+    #: The globals that hold it, or `None` for a closure variable.
+    namespace: dict[str, Any] | None
+    name: str
+    value: Any
+    #: Whether the function's results can depend on the value.
+    is_read: bool = True
+    #: Whether the function changes the value, or gives the name another.
+    is_written: bool = False
+
+
+def is_user_module(module: Any) -> bool:
+    """Whether a module is a script, a notebook or a file beside them, and not an installed library."""
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
+    return bool(file and not file.startswith(LIBRARY_FOLDERS))
+
+
+def is_user_code(value: Any) -> bool:
+    """Whether a function or a class is defined in such a module."""
+    return is_user_module(sys.modules.get(getattr(value, "__module__", None) or "__main__"))
+
+
+def references_of(function: types.FunctionType) -> Iterator[Reference]:
+    """The globals and closure variables that a function names, and the user's modules that it imports."""
+    instructions = _instructions(function.__code__)
+    used = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    found: list[tuple[dict[str, Any] | None, str, Any]]
+    found = [
+        (function.__globals__, name, function.__globals__[name]) for name in sorted(used & {*function.__globals__})
+    ]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if cell != types.CellType():  # else it is not assigned yet
+            found.append((None, name, cell.cell_contents))
+    for namespace, name, value in found:
+        uses = [after for each, after in itertools.pairwise(instructions) if _loads(each, name)]
+        is_read = not uses or not all("LOAD" in each.opname and str(each.argval) in LOGGING_METHODS for each in uses)
+        yield Reference(namespace, name, value, is_read, _is_written(name, instructions))
+    for name in dict.fromkeys(each.argval for each in instructions if each.opname == "IMPORT_NAME"):
+        for module in _import_user_module(name, function.__globals__.get("__package__")):
+            yield Reference(None, f"import {module.__name__}", module)
+
+
+def module_references(function: types.FunctionType, module: types.ModuleType) -> Iterator[Reference]:
+    """The attributes of a module that a function may use."""
+    names = _names(function.__code__)
+    if "getattr" in names:
+        names = tuple(name for name in vars(module) if not name.startswith("__"))
+    return (Reference(vars(module), name, vars(module)[name]) for name in names if name in vars(module))
+
+
+def all_references(function: types.FunctionType) -> Iterator[Reference]:
+    """`references_of`, followed into the user's modules."""
+    pending, seen = list(references_of(function)), set()
+    for each in pending:
+        if not inspect.ismodule(each.value):
+            yield each
+        elif is_user_module(each.value) and each.value not in seen:
+            seen.add(each.value)
+            pending += module_references(function, each.value)
+
+
+def class_members(kind: type) -> dict[str, Any]:
+    """What a class's author gave it, without what Python adds."""
+    members = vars(kind).items()
+    return {name: each for name, each in members if not name.startswith(("__", "_abc_")) or inspect.isfunction(each)}
+
+
+def reachable(root: Any) -> Iterator[Any]:
+    """The objects that `root` leads to, through containers and the user's own code and objects."""
+    pending, seen = [root], {id(root): root}
+    while pending:
+        value = pending.pop()
+        yield value
+        for each in _children(value):
+            if type(each) not in _SCALARS and id(each) not in seen:
+                seen[id(each)] = each
+                pending.append(each)
+
+
+class VariableWatch:
+    """Tells whether the globals and closure variables that some code reads have changed. Its own changes do not count."""
+
+    def __init__(self, code: Any) -> None:
+        functions = (each for each in reachable(code) if inspect.isfunction(each) and is_user_code(each))
+        found = [each for function in functions for each in all_references(function)]
+        written = {each.name for each in found if each.is_written}
+        self._watched = [(each, _items(each.value)) for each in found if each.name not in written]
+
+    def has_changed(self) -> bool:
+        return any(
+            (each.namespace is not None and each.namespace.get(each.name) is not each.value)
+            or (
+                items is not None
+                and not all(itertools.starmap(operator.is_, itertools.zip_longest(items, _items(each.value) or ())))
+            )
+            for each, items in self._watched
+        )
+
+
+def _items(value: Any) -> list[Any] | None:
+    """What a small dict, list or object of settings holds."""
+    held = vars(value) if isinstance(value, types.SimpleNamespace) else value
+    if not isinstance(held, dict | list) or len(held) > MAX_WATCHED_ITEMS:
+        return None
+    return list(held.values() if isinstance(held, dict) else held)
+
+
+def _children(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | set | frozenset | Mapping):
+        items = value.values() if isinstance(value, Mapping) else value
+        return [] if _SCALARS.issuperset(map(type, items)) else list(items)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType | types.BuiltinMethodType | classmethod | staticmethod):
+        return [getattr(value, name, None) for name in ("__func__", "__self__")]
+    if inspect.isfunction(value):
+        named = [each.value for each in all_references(value)] if is_user_code(value) else []
+        return [*named, value.__defaults__, value.__kwdefaults__, getattr(value, "__wrapped__", None)]
+    if inspect.isclass(value):
+        return [*value.__bases__, class_members(value)] if is_user_code(value) else []
+    if not inspect.ismodule(value) and (is_user_code(type(value)) or isinstance(value, types.SimpleNamespace)):
+        return [type(value), getattr(value, "__dict__", None)]
+    return []
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
+    """Those of the code, and of the functions and classes that it defines."""
+    inner = (_instructions(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return (*dis.get_instructions(code), *itertools.chain.from_iterable(inner))
+
+
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    named = (each for each in _instructions(code) if isinstance(each.argval, str) and each.opname != "LOAD_CONST")
+    return tuple(dict.fromkeys(each.argval for each in named))
+
+
+def _loads(instruction: dis.Instruction, name: str) -> bool:
+    return instruction.opname in _LOADS and instruction.argval == name
+
+
+def _is_written(name: str, instructions: tuple[dis.Instruction, ...]) -> bool:
+    """Whether a change, such as `cache[key] = ...` or `log.append(...)`, begins with the name."""
+    placed = [(each, each.positions[::2]) for each in instructions if each.positions and each.opname != "LOAD_CONST"]
+    starts = {start for each, start in placed if each.argval == name}
+    return any(each.opname in _STORES or str(each.argval) in _MUTATORS for each, start in placed if start in starts)
+
+
+def _import_user_module(name: str, package: str | None) -> list[types.ModuleType]:
+    """What an `import` inside a function may give, absolute or relative, if it is the user's and not a library."""
+    found = []
+    for full_name in filter(None, [name, package and f"{package}.{name}".rstrip(".")]):
+        try:
+            spec = importlib.util.find_spec(full_name.partition(".")[0])
+            if spec is not None and spec.has_location and not str(spec.origin).startswith(LIBRARY_FOLDERS):
+                found.append(importlib.import_module(full_name))
+        except (ImportError, ValueError):  # the function will meet that itself, if it gets there
+            continue
+    return found
