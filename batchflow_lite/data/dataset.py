@@ -19,7 +19,7 @@ from batchflow_lite.rows import Named
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline import Pipeline
-    from batchflow_lite.tables.reading import Table
+    from batchflow_lite.tables.reading import SourceTable
 
 
 class Dataset(Splittable):
@@ -46,7 +46,7 @@ class Dataset(Splittable):
             self.columns = read_source(preloaded, None, declared_for(batch_class, preloaded), self.index)
             offer("B", self.columns)
         #: Where the rows came from, for a dataset that was read from a table.
-        self.table: Table | None = None
+        self.table: SourceTable | None = None
         self._own_pipeline: Pipeline | None = None
         self._forget_parts()
         self.__dict__.update(attributes)

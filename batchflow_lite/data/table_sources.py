@@ -13,10 +13,10 @@ from batchflow_lite.errors import check_names, import_extra
 from batchflow_lite.tables.options import ReadOptions
 
 if TYPE_CHECKING:
-    from batchflow_lite.tables.reading import Table
+    from batchflow_lite.tables.reading import SourceTable
 
 
-def open_table(source: Any, options: Mapping[str, Any]) -> Table:
+def open_table(source: Any, options: Mapping[str, Any]) -> SourceTable:
     """Read a file, a glob, or a pandas, Polars or Arrow table."""
     checked = ReadOptions.from_keywords(options)
     import_extra("pyarrow", "tables")

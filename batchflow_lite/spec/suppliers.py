@@ -171,8 +171,8 @@ def _csv(args: Node) -> tuple[list[Package], Callable[..., Any]]:
     def read(path: Path) -> Mapping[str, Any]:
         if has_header:
             return open_table(path, options | ({} if args.get("header").value is None else {"header": True})).columns
-        grids, checked = import_extra("batchflow_lite.tables.grids", "tables"), ReadOptions.from_keywords(options)
-        _, cells = next(grids.csv_rows(path, grids.find_delimiter(path, "csv", checked), checked), (0, ()))
+        readers, checked = import_extra("batchflow_lite.tables.row_readers", "tables"), ReadOptions.from_keywords(options)
+        _, cells = next(readers.csv_rows(path, readers.find_dialect(path, "csv", checked), checked), (0, ()))
         return open_table(path, options | {"header": [f"column_{number}" for number in range(len(cells))]}).columns
 
     return [package], read

@@ -11,149 +11,156 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchflow_lite.tables.options import ReadOptions
-from batchflow_lite.tables.values import NO_VALUE
+from batchflow_lite.tables.options import ColumnFormat
+from batchflow_lite.tables.values import MAX_EXACT_DIGITS, NO_VALUE
 
-_TRIED_FIRST = 16
-_NO_VALUE = f"(?i)^({'|'.join(NO_VALUE)})$"
+# These patterns suit both Python's `re` and Arrow.
+_MINUS = "\N{MINUS SIGN}"
 _SPACES = "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE} "
-_GROUPING = "[.,'\N{RIGHT SINGLE QUOTATION MARK}" + _SPACES + "]"
-_DIGITS = rf"(\d+|\d{{1,3}}(,\d\d)*({_GROUPING}\d{{3}})+)"
+_GROUPING = ".,'\N{RIGHT SINGLE QUOTATION MARK}" + _SPACES
+CURRENCY = "[$\N{CENT SIGN}-\N{YEN SIGN}\N{EURO-CURRENCY SIGN}-\N{BITCOIN SIGN}]"
+_DIGITS = rf"(\d+|\d{{1,3}}(,\d\d)*([{_GROUPING}]\d{{3}})+)"
 #: A number in any convention, perhaps with a currency or a percent sign.
 NUMBER_LIKE = (
-    rf"^[-+(']?\p{{Sc}}?[{_SPACES}]?-?({_DIGITS}([.,]\d+)?|[.,]\d+)([eE][-+]?\d+)?[{_SPACES}]?[\p{{Sc}}%]?[-)]?$"
+    rf"^[-+('{_MINUS}]?{CURRENCY}?[{_SPACES}]?-?({_DIGITS}([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?"
+    rf"[{_SPACES}]?({CURRENCY}|%)?[-)]?$"
 )
-DECIMAL_COMMA = r"^-?[\d.]*\d,(\d{1,2}|\d{4,})$"
-#: 12.990 may be a fraction, or twelve thousand and more.
-GROUPED_BY_DOTS = r"^-?[1-9]\d{0,2}\.\d{3}$"
-INTEGER = r"^-?\d+$"
-#: Whole numbers that would change if they were read as numbers: zip codes and long ids.
-CODE = r"^(0\d+|-?\d{19,})$"
-TRUTH = r"(?i)^(true|false)$"
+#: 12.990 and 1,200 may be fractions or thousands.
+TWO_WAYS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+MISSING = f"^(?i:{'|'.join(NO_VALUE)})$"
+TRUTH = r"^(?i:true|false)$"
 _ISO_DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.]*(Z|[-+][\d:]+)?)?"
-_OTHER_DATE = r"(\d{4}|\d\d?)[./-](\d\d?)[./-](\d{4}|\d\d?)"
+_DAY = r"(0?[1-9]|[12]\d|3[01])"
 _TIME = r"[ T](\d\d?):(\d\d)(?::(\d\d))?"
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _MONTH = f"(?i:{'|'.join(_MONTHS)})[a-z]*"
-_WORDED_DATE = rf"(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}"
-DATE = rf"^({_ISO_DATE}|{_WORDED_DATE}|(\d\d?[./-]\d\d?[./-](\d\d|\d{{4}})|\d{{4}}[./-]\d\d?[./-]\d\d?)({_TIME})?)$"
+_WORDED_DATE = rf"(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}(?:{_TIME})?"
+DATE = rf"^({_ISO_DATE}|{_WORDED_DATE}|({_DAY}[./-]{_DAY}[./-](\d\d|\d{{4}})|\d{{4}}[./-]\d\d?[./-]\d\d?)({_TIME})?)$"
 #: The places of the year, the month and the day.
 DATE_ORDERS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
+_USUAL_MISSING = ("", " ", "NA", "N/A", "NaN", "nan", "null", "NULL", "None")
+_SAMPLE_SIZE = 16
 
 
 class Cells:
     """A chunk of a column of text. Each distinct value is looked at once."""
 
-    def __init__(self, column: Any, options: ReadOptions, forms: Any = None) -> None:
-        """With `forms`, it is those that are looked at, each in place of its row's value."""
-        self._column, self._options = _as_text(column), options
-        encoded = pc.dictionary_encode(self._column if forms is None else forms)
-        #: Which of the `values` each row has.
+    def __init__(self, column: Any, form: ColumnFormat) -> None:
+        self._form = form
+        encoded = pc.dictionary_encode(pc.fill_null(as_text(column), ""))
+        #: Which of the `values` each row has. They are numbered as they first appear.
         self.codes: np.ndarray = encoded.indices.to_numpy()
         self.values = pc.utf8_trim_whitespace(encoded.dictionary)
-        self.is_blank = _mask(pc.is_in(self.values, pa.array(["", *map(str, options.missing)], pa.large_string())))
+        self.is_blank = to_numpy(pc.is_in(self.values, pa.array(["", *map(str, form.missing)], self.values.type)))
 
     def matching(self, pattern: str, values: Any = None) -> np.ndarray:
-        return _mask(pc.match_substring_regex(self.values if values is None else values, pattern))
-
-    def count(self, chosen: np.ndarray) -> int:
-        """The number of rows whose value is among the `chosen`."""
-        return int(self._rows_of_each[chosen].sum())
+        return to_numpy(pc.match_substring_regex(self.values if values is None else values, pattern))
 
     @functools.cached_property
-    def _rows_of_each(self) -> np.ndarray:
-        return np.bincount(self.codes, minlength=len(self.values))
+    def bare(self) -> Any:
+        """The values with no currency sign, and none of the characters to strip."""
+        values = pc.replace_substring(self.values, _MINUS, "-")
+        signs = f"{CURRENCY[:-1]}{_escape(self._form.strip + _SPACES)}]+"
+        return pc.replace_substring_regex(values, f"^([-+]?){signs}|{signs}$", r"\1")
 
-    def first(self, chosen: np.ndarray) -> tuple[int, str]:
-        """The first such row, and its value."""
-        row = int((self.codes == chosen.argmax()).argmax())  # values are numbered as they first appear
-        return row, self._column[row].as_py().strip()
+    def numerals(self, decimal: str) -> Any:
+        """The values in Python's way of writing numbers, or null where they are none under this decimal mark."""
+        marks, point = self._form.thousands or _GROUPING.replace(decimal, ""), f"[{_escape(decimal)}]"
+        group = f"[{_escape(_SPACES if marks in _SPACES else marks)}]"
+        lakhs = r"(,\d\d)*" * ("," in marks)
+        whole = rf"(\d+|[1-9]\d{{0,2}}{lakhs}({group}\d{{3}})+)"
+        number = rf"^[-+]?(({whole}({point}\d*)?|{point}\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))$"
+        values = pc.if_else(self.matching(number, self.bare) & ~self.is_blank, self.bare, None)
+        return pc.replace_substring(pc.replace_substring_regex(values, rf"{group}|^\+", ""), decimal, ".")
 
-    def are_missing(self) -> np.ndarray:
-        missing = self.is_blank | self.matching(_NO_VALUE)
-        if self._options.missing_numbers:
-            missing |= np.isin(as_floats(*self.numerals()), self._options.missing_numbers)
+    def are_missing(self, numerals: Any) -> np.ndarray:
+        missing = self.is_blank | self.matching(MISSING)
+        if self._form.missing_numbers:
+            missing |= np.isin(to_numpy(numerals.cast(pa.float64())), self._form.missing_numbers)
         return np.asarray(missing)
 
-    def numerals(self) -> tuple[Any, np.ndarray]:
-        """The values in Python's way of writing numbers, and which are numbers in the way that the options give."""
-        options, values = self._options, pc.replace_substring(self.values, "\N{MINUS SIGN}", "-")
-        if options.strip:
-            values = pc.replace_substring_regex(values, rf"^([-+]?)[{_escape(options.strip + _SPACES)}]+", r"\1")
-            values = pc.utf8_rtrim(values, options.strip + _SPACES)
-        point, whole = _escape(options.decimal_mark), r"\d+"
-        if options.thousands is not None:
-            group = f"[{_SPACES if options.thousands in _SPACES else _escape(options.thousands)}]"
-            whole = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{2,3}})*{group}\d{{3}})"
-        is_number = self.matching(
-            rf"^[-+]?(({whole}({point}\d*)?|{point}\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))$", values
-        )
-        if options.thousands is not None:
-            values = pc.replace_substring_regex(values, group, "")
-        return pc.utf8_ltrim(pc.replace_substring(values, options.decimal_mark, "."), "+"), is_number
-
-    def numbers(self, dtype: Any) -> np.ndarray:
-        values = pc.if_else(self.are_missing(), None, self.numerals()[0])
-        return np.asarray(values.cast(pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)[self.codes])
-
-    def truths(self, dtype: Any) -> np.ndarray:
-        values = np.where(self.are_missing(), np.nan, self.matching("(?i)^(true|1)$"))
-        return np.asarray(values.astype(dtype)[self.codes])
-
-    def dates(self, order: str) -> np.ndarray:
+    def dates(self, order: str | None) -> np.ndarray:
         """Each distinct value as a date in this order, or NaT."""
-        parsed = [_read_date(value, order, self._options.date_format) for value in self.values.to_pylist()]
-        return np.array(parsed, "datetime64[us]")
+        parsed = [_read_date(each, order or "year first", self._form.date_format) for each in self.values.to_pylist()]
+        return np.where(self.is_blank, np.datetime64("NaT", "us"), np.array(parsed, "datetime64[us]"))
 
-    def texts(self) -> np.ndarray:
-        values = np.array(self.values.to_pylist(), object)
-        values[self.is_blank] = None
-        return np.asarray(values[self.codes])
+    def texts(self) -> Any:
+        """Each row's text, as Arrow's, which is empty where it is missing."""
+        return pc.if_else(self.is_blank, "", self.values).take(self.codes)
 
-
-def _as_text(column: Any) -> Any:
-    if pa.types.is_dictionary(column.type):  # Arrow cannot decode those of Polars as they are
-        column = column.dictionary.cast(pa.large_string()).take(column.indices)
-    return pc.fill_null(column.cast(pa.large_string()), "")
-
-
-def plain_numbers(column: Any, options: ReadOptions, dtype: Any = np.float64) -> np.ndarray | None:
-    """The column as numbers, if it holds only blanks and numbers in Python's form, and no option bears on them."""
-    if options.strip or options.thousands or options.missing or options.date_format or options.decimal_mark != ".":
-        return None
-    column, kind = _as_text(column), pa.from_numpy_dtype(dtype)
-    is_blank = pc.equal(pc.binary_length(column), 0)
-    column = pc.if_else(is_blank, None, column) if is_blank.true_count else column
-    try:
-        column[:_TRIED_FIRST].cast(kind)  # a cast that fails goes on to the end
-        return np.asarray(column.cast(kind).to_numpy(zero_copy_only=False))
-    except pa.ArrowInvalid:
-        return None
+    def convert(self, dtype: np.dtype) -> np.ndarray:
+        """Each row's value. One that is missing or does not fit is `None`, NaN or NaT."""
+        if dtype.kind == "O":
+            values = np.where(self.is_blank, None, to_numpy(self.values))  # type: ignore[call-overload]
+        elif dtype.kind == "M":
+            values = self.dates(self._form.date_order)
+        else:
+            numerals = self.numerals(self._form.decimal or ".")
+            if self._form.kind == "b":
+                numerals = pa.array(self.matching("(?i)^(true|1)$"))
+            values = to_numpy(pc.if_else(self.are_missing(numerals), None, numerals).cast(pa.from_numpy_dtype(dtype)))
+        return np.asarray(values.astype(dtype, copy=False)[self.codes])
 
 
-def forms_of(column: Any) -> Any:
-    """Plain numbers with each digit made a 1, but for a zero at the start or the end.
-
-    The patterns tell no more than that, and a million numbers have only some dozens of forms.
-    """
-    column = _as_text(column)
-    _, ends, content = column.buffers()
-    ends = np.frombuffer(ends, np.int64)[column.offset : column.offset + len(column) + 1]
-    characters = np.frombuffer(content or b"", np.uint8)[: ends[-1]]
-    if not len(characters):
+def cast_if_plain(column: Any, form: ColumnFormat) -> Any:
+    """Text as numbers or dates, if Arrow can read them all and they have no other reading; or else as it is."""
+    blanks = [*_USUAL_MISSING, *map(str, form.missing)]
+    sample = [each for each in sample_of(column) if each not in blanks]
+    is_date = bool(sample) and form.date_format is None and re.fullmatch(_ISO_DATE, sample[0])
+    if not (is_date or all(re.fullmatch(r"[-+.\deE]+", each) for each in sample)):
         return column
-    is_digit = characters - np.uint8(ord("0")) < 10
-    forms = characters + is_digit * (np.uint8(ord("1")) - characters)
-    starts = np.minimum(ends[:-1], len(forms) - 1)
-    starts = np.minimum(starts + ~is_digit[starts], len(forms) - 1)  # past a sign
-    for places in (starts, np.maximum(ends[1:] - 1, 0)):
-        forms[places[characters[places] == ord("0")]] = ord("0")
-    return pa.LargeStringArray.from_buffers(len(column), pa.py_buffer(ends), pa.py_buffer(forms))
+    offsets, content = buffers_of(column)
+    if not len(content):
+        return pa.nulls(len(column))
+    lengths, values = np.diff(offsets), column
+    has_letters, is_signed = content.max() > ord("9"), content.min() < ord("-")
+    if form.missing or has_letters or is_signed or not lengths.all():
+        values = pc.if_else(pc.is_in(column, pa.array(blanks, column.type)), None, column)
+    try:
+        if is_date:
+            return values.cast(pa.timestamp("us", "UTC" if re.search(":.*[-+Z]", sample[0]) else None))
+        if (content == ord(".")).any():
+            numbers = values.cast(pa.float64())
+            has_proof = any("." in each and not re.match(TWO_WAYS, each) for each in sample)
+            is_plain = has_proof or not pc.match_substring_regex(column, TWO_WAYS).true_count
+            return numbers if is_plain and form.decimal in (None, ".") and not is_long(numbers) else column
+        has_codes = ((content.take(offsets[:-1] - offsets[0], mode="clip") == ord("0")) & (lengths > 1)).any()
+        is_plain = not has_codes and lengths.max() <= MAX_EXACT_DIGITS and values.null_count < len(values)
+        return values.cast(pa.int64()) if is_plain else column
+    except pa.ArrowInvalid:
+        return column
 
 
-def as_floats(numerals: Any, is_number: np.ndarray) -> np.ndarray:
-    """What `Cells.numerals` gives, as numbers or NaN."""
-    return np.asarray(pc.if_else(is_number, numerals, None).cast(pa.float64()).to_numpy(zero_copy_only=False))
+def is_long(numbers: Any) -> bool:
+    """Whether any has more digits before its point than a float is sure to keep."""
+    return any(abs(each or 0) >= 10**MAX_EXACT_DIGITS for each in pc.min_max(numbers).as_py().values())
+
+
+def sample_of(column: Any) -> list[str]:
+    """A few values, evenly spread."""
+    return list(filter(None, column.take(np.arange(0, len(column), -(-len(column) // _SAMPLE_SIZE))).to_pylist()))
+
+
+def buffers_of(text: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of a column of strings, and their bytes."""
+    _, offsets, content = text.buffers()
+    offsets = np.frombuffer(offsets, np.int32 if text.type == pa.string() else np.int64)[text.offset :][: len(text) + 1]
+    return offsets, np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
+def is_text(column: Any) -> bool:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def as_text(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):  # Arrow cannot decode those of Polars as they are
+        return column.dictionary.cast(pa.large_string()).take(column.indices)
+    return column if column.type == pa.string() else column.cast(pa.large_string())
+
+
+def to_numpy(column: Any) -> np.ndarray:
+    return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
 def _read_date(text: str, order: str, date_format: str | None) -> datetime.datetime | None:
@@ -163,22 +170,17 @@ def _read_date(text: str, order: str, date_format: str | None) -> datetime.datet
         elif date_format is not None:
             moment = datetime.datetime.strptime(text, date_format)
         elif re.fullmatch(_WORDED_DATE, text):
-            day, year = map(int, re.findall(r"\d+", text))
-            moment = datetime.datetime(year, _MONTHS.index(re.findall("[a-z]{3}", text.lower())[0]) + 1, day)
+            day, year, *time = map(int, re.findall(r"\d+", text))
+            month = _MONTHS.index(re.findall("[a-z]{3}", text.lower())[0]) + 1
+            moment = datetime.datetime(year, month, day, *time)  # type: ignore[arg-type]
         else:
-            match = re.fullmatch(f"{_OTHER_DATE}(?:{_TIME})?", text)
-            if match is None or len(match[DATE_ORDERS[order][0] + 1]) != 4:
+            parts = re.findall(r"\d+", text)
+            if not re.match(DATE, text) or len(parts[DATE_ORDERS[order][0]]) != 4:
                 return None
-            year, month, day = (int(match[place + 1]) for place in DATE_ORDERS[order])
-            hour, minute, second = (int(part or 0) for part in match.groups()[3:])
-            moment = datetime.datetime(year, month, day, hour, minute, second)
+            moment = datetime.datetime(*(int(parts[place]) for place in (*DATE_ORDERS[order], *range(3, len(parts)))))  # type: ignore[arg-type]
     except ValueError:
         return None
     return moment if moment.tzinfo is None else moment.astimezone(datetime.UTC).replace(tzinfo=None)
-
-
-def _mask(flags: Any) -> np.ndarray:
-    return np.asarray(flags.to_numpy(zero_copy_only=False))
 
 
 def _escape(characters: str) -> str:

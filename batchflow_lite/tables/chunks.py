@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import functools
+import datetime
 import glob
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import pyarrow.json
+from pyarrow import parquet
 
 from batchflow_lite.errors import TableError
-from batchflow_lite.parallel.pools import map_items
-from batchflow_lite.tables import grids
-from batchflow_lite.tables.blocks import plain_blocks
+from batchflow_lite.tables.cells import TWO_WAYS, cast_if_plain, is_long
+from batchflow_lite.tables.csv_blocks import read_blocks
+from batchflow_lite.tables.header import UNNAMED, data_rows, fit_row, read_header
 from batchflow_lite.tables.options import ReadOptions, format_of
+from batchflow_lite.tables.row_readers import SAMPLE_ROWS, Formula, csv_rows, find_dialect, text_lines, xlsx_rows
 
-_CHUNK_CELLS = 250_000
-_FEW_ROWS = 4096
+CHUNK_CELLS = 250_000
+_JSON_LINES = 16_384
 
 
 class Chunk(NamedTuple):
@@ -32,15 +37,11 @@ class Chunk(NamedTuple):
     #: The number of each row in its source.
     rows: np.ndarray
     columns: dict[str, Any]
-    #: The columns whose cells are text that may stand for numbers or dates.
+    #: The columns that came with no type, whose text may stand for numbers or dates.
     untyped: frozenset[str] = frozenset()
     delimiter: str | None = None
-
-    def for_columns(self, function: Callable[[Chunk, str], Any], names: Iterable[str]) -> dict[str, Any]:
-        """`function(chunk, name)` for each name, in threads if there are enough rows."""
-        call, names = functools.partial(function, self), list(names)
-        results = map_items(call, names, "threads", None) if len(self.rows) > _FEW_ROWS else map(call, names)
-        return dict(zip(names, results, strict=True))
+    #: Why a column cannot be read.
+    errors: Mapping[str, str] = {}
 
 
 def find_files(source: Any) -> list[Path] | None:
@@ -51,6 +52,9 @@ def find_files(source: Any) -> list[Path] | None:
         return None
     path = Path(source).expanduser()
     if path.is_dir():
+        parts = (each for each in path.rglob("*.parquet") if each.is_file())
+        if found := sorted(each for each in parts if all(name[0] not in "._" for name in each.relative_to(path).parts)):
+            return found
         raise IsADirectoryError(f"{source} is a folder. Name its files with a glob, as in {str(path / '*.csv')!r}.")
     found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not found:
@@ -58,23 +62,160 @@ def find_files(source: Any) -> list[Path] | None:
     return found
 
 
-def file_chunks(paths: Sequence[Path], options: ReadOptions) -> Iterator[Chunk]:
-    """The chunks of several files, which must have the same columns."""
-    first: tuple[Path, set[str]] | None = None
-    for path in paths:
-        fmt = format_of(path, options.fmt)
-        if path.stat().st_size == 0:
-            raise TableError(f"{path} is empty.")
-        read = {"parquet": _parquet_chunks, "jsonl": _jsonl_chunks}.get(fmt, _grid_chunks)
-        for chunk in read(path, fmt, options):
-            names = set(chunk.columns) if options.columns is None else set(chunk.columns) & set(options.columns)
-            first = first or (path, names)
-            if names != first[1] and fmt != "jsonl":
-                raise TableError(
-                    f"{first[0]} and {path} differ in the columns {sorted(names ^ first[1])}. "
-                    "Choose those that they share with columns=[...]."
-                )
-            yield chunk
+class FileReader:
+    """Reads files that have the same columns. Those named in `as_text` stay as they are spelt."""
+
+    def __init__(self, options: ReadOptions, as_text: Collection[str]) -> None:
+        self._options, self._form, self._as_text = options, options.column_format, as_text
+        #: What was skipped or chosen.
+        self.notes: list[str] = []
+
+    def chunks(self, paths: Sequence[Path]) -> Iterator[Chunk]:
+        first: tuple[Path, set[str]] | None = None
+        for path in paths:
+            fmt = format_of(path, self._options.fmt)
+            if path.stat().st_size == 0:
+                raise TableError(f"{path} is empty.")
+            for chunk in {"parquet": self._parquet, "jsonl": self._jsonl}.get(fmt, self._grid)(path, fmt):
+                names = {name for name in chunk.columns if self._is_wanted(name) and not name.startswith(UNNAMED)}
+                first = first or (path, names)
+                if names != first[1] and fmt != "jsonl":
+                    raise TableError(
+                        f"{first[0]} and {path} differ in the columns {sorted(names ^ first[1])}. "
+                        "Choose those that they share with columns=[...]."
+                    )
+                if len(chunk.rows):
+                    yield chunk
+
+    def _is_wanted(self, name: str) -> bool:
+        return self._options.columns is None or name.strip() in self._options.columns
+
+    def _cast(self, columns: dict[str, Any]) -> dict[str, Any]:
+        plain = {name: each for name, each in columns.items() if name not in self._as_text and each.type == pa.string()}
+        return columns | {name: cast_if_plain(each, self._form) for name, each in plain.items()}
+
+    def _parquet(self, path: Path, fmt: str) -> Iterator[Chunk]:
+        folders = itertools.takewhile(lambda name: "=" in name[1:], reversed(path.parts[:-1]))
+        partitions = dict(map(unquote, name.split("=", 1)) for name in reversed(list(folders)))
+        try:
+            metadata = parquet.read_metadata(path)
+            names = [name for name in metadata.schema.to_arrow_schema().names if not name.startswith("__index_level_")]
+            wanted = list(filter(self._is_wanted, names)) or names[:1]
+            # With a typo among the names, all are read so that it gets its hint.
+            wanted = wanted if {*map(str.strip, wanted), *partitions} >= set(self._options.columns or ()) else names
+            stored = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_rows else ()
+            repetitive = [each.path_in_schema for each in stored if each.total_uncompressed_size < 2 * each.num_values]
+            rows = max(1024, 8 * CHUNK_CELLS // len(wanted)) if self._options.cache else 2**24
+            settings = {"buffer_size": 2**16, "pre_buffer": False, "read_dictionary": set(repetitive) & set(names)}
+            with parquet.ParquetFile(path, metadata=metadata, **settings) as file:
+                for chunk in _arrow_chunks(str(path), file.iter_batches(rows, columns=wanted)):
+                    added = {
+                        name: pa.repeat(value.replace("__HIVE_DEFAULT_PARTITION__", ""), len(chunk.rows))
+                        for name, value in partitions.items()
+                        if name not in names
+                    }
+                    yield chunk._replace(columns=chunk.columns | self._cast(added), untyped=frozenset(added))
+        except pa.ArrowInvalid as error:
+            raise TableError(f"{path} cannot be read as Parquet: {error}") from error
+
+    def _grid(self, path: Path, fmt: str) -> Iterator[Chunk]:
+        options, dialect = self._options, None if fmt == "xlsx" else find_dialect(path, fmt, self._options)
+        if dialect is None:
+            rows, ahead = itertools.tee(xlsx_rows(path, options, self.notes))
+            names, start = read_header(ahead, path, options, self.notes)
+            del ahead  # or it would hold every row
+        else:
+            names, start = read_header(csv_rows(path, dialect, options), path, options, self.notes)
+            if dialect.delimiter in ",;|:\t" and names[1:] and not (options.encoding or options.skip_footer):
+                for block in read_blocks(path, dialect, names, start, self._cast):
+                    if isinstance(block, int):
+                        start = block
+                        break
+                    lines, columns = block
+                    if options.skip_rows:
+                        kept = ~np.isin(lines, list(options.skip_rows))
+                        lines, columns = lines[kept], {name: each.filter(kept) for name, each in columns.items()}
+                    yield Chunk(str(path), lines, columns, frozenset(names), dialect.delimiter)
+                else:
+                    return
+            rows = csv_rows(path, dialect, options, start)
+        rows, width = data_rows((row for row in rows if row[0] >= start), options), len(names)
+        while True:
+            numbers, cells = [], []
+            for row in itertools.islice(rows, max(256, CHUNK_CELLS // width)):
+                numbers.append(row[0])
+                # One flat list, since many small ones would keep the garbage collector busy.
+                cells += row[1] if len(row[1]) == width else fit_row(row, names, path, pads=dialect is None)
+            if not numbers:
+                return
+            values = {name: cells[place::width] for place, name in enumerate(names)}
+            errors = {
+                names[place % width]: f"{path}, column {names[place % width]!r}: the formula in {cell} has no stored "
+                "value. Open the workbook in a spreadsheet and save it again."
+                for place, cell in enumerate(cells if dialect is None else ())
+                if isinstance(cell, Formula)
+            }
+            columns = self._cast({name: self._as_array(name, each, path) for name, each in values.items()})
+            yield Chunk(str(path), np.array(numbers), columns, frozenset(names), dialect and dialect.delimiter, errors)
+
+    def _jsonl(self, path: Path, fmt: str) -> Iterator[Chunk]:
+        """Arrow parses the lines whose keys and types have been seen before, and Python parses the others."""
+        skipped, types = set(self._options.skip_rows), dict[str, Any]()
+        lines = (each for each in text_lines(path, self._options) if each[1].strip() and each[0] not in skipped)
+        while part := dict(itertools.islice(lines, _JSON_LINES if types else SAMPLE_ROWS)):
+            if (columns := _parse_json(part.values(), types)) is None:
+                records = [_record(path, number, line) for number, line in part.items()]
+                keys = dict.fromkeys(itertools.chain.from_iterable(records))
+                columns = {key: self._as_array(key, [each.get(key) for each in records], path) for key in keys}
+                types |= {key: each.type for key, each in columns.items() if key not in types or each.type != pa.null()}
+            columns = self._cast({key.strip(): each for key, each in columns.items()})
+            yield Chunk(str(path), np.fromiter(part, np.int64), columns, frozenset(columns))
+
+    def _as_array(self, name: str, values: list[Any], path: Path) -> Any:
+        """Python's values with their type if they share one, and otherwise as text."""
+        kinds = set(map(type, values)) - {type(None)}
+        if kinds == {str}:
+            return pa.array(values, pa.string())
+        values = [None if each == "" else each for each in values]
+        kinds = set(map(type, values)) - {type(None)}
+        try:
+            if kinds <= {int, float} or kinds in ({bool}, {datetime.datetime}) or kinds & {list, dict}:
+                return pa.array(values)
+        except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError) as error:
+            if kinds & {list, dict}:
+                raise TableError(f"{path}, column {name!r}: its values are of different kinds. {error}") from error
+        has_commas = any(isinstance(each, str) and "," in each for each in values)
+
+        def spell(value: Any) -> str | None:
+            if isinstance(value, float):  # beside commas, a fourth decimal keeps 12.995 from being read as thousands
+                text = repr(value) + "0" * bool(has_commas and re.match(TWO_WAYS, repr(value)))
+                return text.replace(".", self._form.decimal or ".")
+            return None if value is None else str(value)
+
+        return pa.array(map(spell, values), pa.string())
+
+
+def _parse_json(lines: Collection[str], types: dict[str, Any]) -> dict[str, Any] | None:
+    with suppress(pa.ArrowException):
+        settings = pyarrow.json.ParseOptions(explicit_schema=pa.schema(types), unexpected_field_behavior="error")
+        table = pyarrow.json.read_json(pa.py_buffer("".join(lines).encode()), parse_options=settings)
+        if (
+            types
+            and len(table) == len(lines)
+            and not any(each.type == pa.float64() and is_long(each) for each in table)
+        ):
+            return {name: table[name].combine_chunks() for name in types}
+    return None
+
+
+def _record(path: Path, number: int, line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise TableError(f"{path}, row {number}: expected one JSON object on each line. {error}") from error
+    if not isinstance(record, dict):
+        raise TableError(f"{path}, row {number}: expected one JSON object on each line, found {line.strip()[:40]!r}.")
+    return record
 
 
 def memory_chunks(table: Any) -> Iterator[Chunk]:
@@ -88,9 +229,13 @@ def memory_chunks(table: Any) -> Iterator[Chunk]:
             try:
                 array = pa.array(series, from_pandas=True)
                 is_own = isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType)
-                arrays.append(_as_text(series) if is_own else array)  # periods and intervals
-            except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers among text: check them as a file's are
-                arrays.append(_as_text(series))
+                arrays.append(_series_as_text(series) if is_own else array)  # periods and intervals
+            except (
+                pa.ArrowInvalid,
+                pa.ArrowTypeError,
+                OverflowError,
+            ):  # numbers among text: check them as a file's are
+                arrays.append(_series_as_text(series))
                 untyped.add(name)
         table = pa.table(arrays, names)
     elif not (isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__")):
@@ -98,7 +243,7 @@ def memory_chunks(table: Any) -> Iterator[Chunk]:
     yield from _arrow_chunks("the table", pa.table(table).to_batches(), frozenset(untyped))
 
 
-def _as_text(series: Any) -> Any:
+def _series_as_text(series: Any) -> Any:
     return pa.array(["" if missing else str(value) for value, missing in zip(series, series.isna(), strict=True)])
 
 
@@ -110,86 +255,3 @@ def _arrow_chunks(source: str, batches: Any, untyped: frozenset[str] = frozenset
             raise TableError(f"{source} has columns of the same name among {batch.schema.names}.")
         yield Chunk(source, np.arange(start, start + len(batch)), columns, untyped)
         start += len(batch)
-
-
-def _parquet_chunks(path: Path, fmt: str, options: ReadOptions) -> Iterator[Chunk]:
-    from pyarrow import parquet
-
-    try:
-        with parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False) as file:
-            names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            wanted = [name for name in names if options.columns is None or name.strip() in options.columns]
-            wanted = names if len(wanted) < len(options.columns or ()) else wanted  # so that a slip gets its hint
-            rows = max(1024, 8 * _CHUNK_CELLS // max(len(wanted), 1))
-            yield from _arrow_chunks(str(path), file.iter_batches(rows, columns=wanted, use_threads=True))
-    except pa.ArrowInvalid as error:
-        raise TableError(f"{path} cannot be read as Parquet: {error}") from error
-
-
-def _grid_chunks(path: Path, fmt: str, options: ReadOptions) -> Iterator[Chunk]:
-    delimiter = None if fmt == "xlsx" else grids.find_delimiter(path, fmt, options)
-    every_row = grids.xlsx_rows(path, options) if delimiter is None else grids.csv_rows(path, delimiter, options)
-    names, rows = grids.split_header(every_row, path, options, pads=fmt == "xlsx")
-    is_plain = all(names) and len(names) > 1 and not (options.encoding or options.skip_rows or options.skip_footer)
-    if delimiter is not None and delimiter.isascii() and is_plain and (first := next(rows, None)):
-        line = first[0]
-        for block in plain_blocks(path, delimiter, names, line):
-            if block is None:
-                break
-            count = len(block[names[0]])
-            yield Chunk(str(path), np.arange(line, line + count), block, frozenset(block), delimiter)
-            line += count
-        else:
-            return
-        rows = itertools.dropwhile(lambda row: row[0] < line, itertools.chain([first], rows))
-    while True:
-        numbers, cells = [], []
-        for number, row in itertools.islice(rows, max(256, _CHUNK_CELLS // len(names))):
-            numbers.append(number)
-            cells += row  # one flat list, since many small ones would keep the garbage collector busy
-        if not numbers:
-            return
-        columns = {name: pa.array(cells[place :: len(names)], pa.string()) for place, name in enumerate(names) if name}
-        yield Chunk(str(path), np.array(numbers), columns, frozenset(columns), delimiter)
-
-
-def _jsonl_chunks(path: Path, fmt: str, options: ReadOptions) -> Iterator[Chunk]:
-    numbered = enumerate(grids.text_lines(path, options), options.skip + 1)
-    lines = ((number, line) for number, line in numbered if line.strip() and number not in options.skip_rows)
-    while part := list(itertools.islice(lines, 16_384)):
-        records = [_record(path, number, line) for number, line in part]
-        columns, untyped = {}, set()
-        for key in dict.fromkeys(itertools.chain.from_iterable(records)):
-            values = [record.get(key) for record in records]
-            kinds = set(map(type, values))
-            if kinds & {list, dict}:
-                try:
-                    columns[key.strip()] = pa.array(values)
-                except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-                    raise TableError(f"{path}, column {key!r}: its values are of different kinds. {error}") from error
-            else:
-                columns[key.strip()] = _as_cells(values, kinds, key.strip() in options.types, options)
-                untyped.add(key.strip())
-        yield Chunk(str(path), np.array([number for number, _ in part]), columns, frozenset(untyped))
-
-
-def _as_cells(values: list[Any], kinds: set[type], is_stated: bool, options: ReadOptions) -> Any:
-    if kinds <= {str, type(None)}:
-        return pc.fill_null(pa.array(values, pa.string()), "")
-    if kinds <= {float, type(None)} and options.decimal_mark == "." and not is_stated:
-        # With an exponent, as `as_cell` gives the doubtful ones, so that none is taken for a whole or grouped number.
-        texts = pa.array(values, pa.float64()).cast(pa.string())
-        marked = pc.binary_join_element_wise(texts, "e0", "")
-        return pc.fill_null(pc.if_else(pc.match_substring_regex(texts, "[en]"), texts, marked), "")
-    cells = map(str, values) if kinds == {int} else (grids.as_cell(value, options) for value in values)
-    return pa.array(list(cells), pa.string())
-
-
-def _record(path: Path, number: int, line: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise TableError(f"{path}, row {number}: expected one JSON object on each line. {error}") from error
-    if not isinstance(record, dict):
-        raise TableError(f"{path}, row {number}: expected one JSON object on each line, found {line.strip()[:40]!r}.")
-    return record

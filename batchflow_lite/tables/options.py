@@ -6,15 +6,32 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchflow_lite.errors import check_names, unknown
 
 _SUFFIXES = {
     ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet",
-    ".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "xlsx",
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "xlsx", ".data": "csv", ".dat": "csv",
 }  # fmt: skip
 FORMATS = tuple(dict.fromkeys(_SUFFIXES.values()))
+
+
+class ColumnFormat(NamedTuple):
+    """How a column's values are spelt, as far as the options or the file show. Saved pipelines hold these names."""
+
+    #: NumPy's letter: `O` for text, `f` for numbers, `b` for booleans and `M` for dates.
+    kind: str = ""
+    decimal: str | None = None
+    thousands: str | None = None
+    strip: str = ""
+    missing: tuple[Any, ...] = ()
+    date_format: str | None = None
+    date_order: str | None = None
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        return [each for each in self.missing if not isinstance(each, str)]
 
 
 @dataclass(frozen=True)
@@ -54,19 +71,17 @@ class ReadOptions:
         for name in ("decimal", "thousands", "delimiter"):
             if getattr(options, name) is not None and len(getattr(options, name)) != 1:
                 raise ValueError(f"Expected one character as `{name}`, found {getattr(options, name)!r}.")
-        if options.thousands == options.decimal_mark:
+        if options.decimal and options.thousands == options.decimal:
             raise ValueError(f"`decimal` and `thousands` cannot both be {options.thousands!r}.")
         if options.header is False:
             raise ValueError("For a file with no header, give the names of its columns: header=['a', 'b', ...].")
         return options
 
     @property
-    def missing_numbers(self) -> list[float]:
-        return [each for each in self.missing if not isinstance(each, str)]
-
-    @property
-    def decimal_mark(self) -> str:
-        return self.decimal or ("," if self.thousands == "." else ".")
+    def column_format(self) -> ColumnFormat:
+        decimal = self.decimal or {".": ",", ",": "."}.get(self.thousands or "")
+        missing = tuple(each.item() if hasattr(each, "item") else each for each in self.missing)
+        return ColumnFormat("", decimal, self.thousands, self.strip, missing, self.date_format)
 
 
 def is_table_path(source: Any) -> bool:

@@ -2,90 +2,220 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import parquet
 
-from batchflow_lite.errors import TableError
+from batchflow_lite.errors import TableError, check_names
 from batchflow_lite.rows import join_rows
-from batchflow_lite.tables.chunks import Chunk, file_chunks, find_files, memory_chunks
-from batchflow_lite.tables.mapped import cached
-from batchflow_lite.tables.options import ReadOptions, format_of
-from batchflow_lite.tables.survey import survey
+from batchflow_lite.tables.cells import Cells, as_text, is_text
+from batchflow_lite.tables.chunks import Chunk, FileReader, find_files, memory_chunks
+from batchflow_lite.tables.columns import TextColumn, UnreadableColumn, cached, stamp_of
+from batchflow_lite.tables.header import UNNAMED
+from batchflow_lite.tables.options import ColumnFormat, ReadOptions, format_of
+from batchflow_lite.tables.totals import TotalsCheck
+from batchflow_lite.tables.type_inference import ColumnType, RowError, stated_type
 from batchflow_lite.tables.values import are_missing
 
 #: A table of more bytes than this is memory-mapped.
-MOST_IN_MEMORY = 128 * 2**20
-#: The column of each row's file and number in it. No name in a header has spaces around it.
-_PLACES = " places "
+MAX_IN_MEMORY = 2**30
+#: For each run of consecutive rows: its length, and its first row's file and number. No header has such a name.
+_RUNS = " runs "
 _ROW_BITS = 40
 
 
-class Table(NamedTuple):
+@dataclass(eq=False)
+class SourceTable:
+    """A table's columns, and what is known of how they were read."""
+
     columns: dict[str, Any]
     name: str
-    sources: list[str]
-    places: np.ndarray
+    #: What was skipped or inferred, and the error of each column that cannot be read.
+    notes: list[str]
+    errors: dict[str, str]
+    #: For the columns that were parsed from text.
+    formats: dict[str, ColumnFormat]
+    _sources: list[str]
+    _runs: np.ndarray
+    _files: tuple[list[Path], list[tuple[int, int]], ReadOptions] | None
+    _spellings: dict[str, Any] = field(default_factory=dict)
 
     def locate(self, position: int) -> str:
         """The file and the row that an item came from."""
-        source, row = divmod(int(self.places[position]), 2**_ROW_BITS)
-        return f"{self.sources[source]}, row {row}"
+        ends = self._runs[:, 0].cumsum()
+        run = np.searchsorted(ends, position, "right")
+        source, row = divmod(int(self._runs[run].sum() - ends[run] + position), 2**_ROW_BITS)
+        return f"{self._sources[source]}, row {row}"
+
+    def spelling(self, name: str) -> Any:
+        """A column as the text that its file has, or `None` if there is no file."""
+        if self._files is not None and name not in self._spellings:
+            paths, stamp, options = self._files
+            if stamp_of(paths) != stamp:
+                raise TableError(f"{self.name} has changed since it was read. Read it again.")
+            whole = read_table(paths, replace(options, columns=[name], types={name: str}, dropna=False))
+            self._spellings[name] = whole.columns[name].take_rows(np.searchsorted(whole._places(), self._places()))
+        return self._spellings.get(name)
+
+    def _places(self) -> np.ndarray:
+        lengths = self._runs[:, 0]
+        return np.asarray(np.repeat(self._runs.sum(1) - lengths.cumsum(), lengths) + np.arange(lengths.sum()))
 
 
-def read_table(source: Any, options: ReadOptions) -> Table:
+def read_table(source: Any, options: ReadOptions) -> SourceTable:
     paths = find_files(source)
     sources = ["the table"] if paths is None else [str(path) for path in paths]
     name = sources[0] if len(sources) == 1 else str(source)
-    if paths is not None and (
-        options.cache is not None or sum(_size(path, options) for path in paths) > MOST_IN_MEMORY
-    ):
-        columns = cached(paths, options, lambda: _convert(lambda: file_chunks(paths, options), options, name, sources))
+    if paths and options.cache is None and sum(_size(path, options) for path in paths) > MAX_IN_MEMORY:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        options = replace(options, cache=Path(home, "batchflow_lite", "tables"))
+    if paths and options.cache is not None:
+        about, columns = cached(paths, options, lambda: _read(paths, None, options, name, sources))
     else:
-        chunks = list(memory_chunks(source) if paths is None else file_chunks(paths, options))
-        pieces = list(_convert(lambda: chunks, options, name, sources))
-        columns = {key: join_rows([piece[key] for piece in pieces]) for key in pieces[0]}
-    places = columns.pop(_PLACES)
-    if not len(places):
+        about, stream = _read(paths, source, options, name, sources)
+        pieces = list(stream)
+        columns = {key: [piece.pop(key) for piece in pieces] for key in list(pieces[0])}
+        for key, parts in columns.items():
+            if isinstance(parts[0], pa.Array):
+                columns[key] = TextColumn(parts, options.column_format, about["exact"].get(key))
+            else:
+                columns[key] = parts[0] if paths and len(parts) == 1 else join_rows(parts)
+    runs, errors = np.array(columns.pop(_RUNS)), about["errors"]
+    if not len(runs):
         raise TableError(f"Every row of {name} has a missing value in the `dropna` columns.")
-    return Table(columns, name, sources, places)
+    length = int(runs[:, 0].sum())
+    columns = {key: UnreadableColumn(errors[key], length) if key in errors else columns[key] for key in about["names"]}
+    formats = {
+        key: ColumnFormat(*form)._replace(missing=options.column_format.missing)
+        for key, form in about["formats"].items()
+    }
+    files = None if paths is None else ([path.absolute() for path in paths], stamp_of(paths), options)
+    return SourceTable(columns, name, about["notes"], errors, formats, sources, runs, files)
+
+
+def _read(
+    paths: list[Path] | None, table: Any, options: ReadOptions, name: str, sources: list[str]
+) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
+    """A description of the table, from a first pass, and its converted chunks."""
+    spelt = {key for key, stated in options.types.items() if stated_type(stated).kind not in "fiu"}
+    reader = FileReader(options, spelt)
+
+    def read() -> Iterator[Chunk]:
+        for chunk in memory_chunks(table) if paths is None else reader.chunks(paths):
+            typed = {key: each for key, each in chunk.columns.items() if key in spelt and not is_text(each)}
+            try:
+                yield chunk._replace(
+                    columns=chunk.columns | {key: _spell(each, options) for key, each in typed.items()}
+                )
+            except pa.ArrowException as error:
+                raise TableError(
+                    f"{chunk.source}: one of the columns {list(typed)} has values of different kinds."
+                ) from error
+
+    while True:
+        kept: list[Chunk] = []
+        types, errors, untyped, rows, delimiter = dict[str, ColumnType](), dict[str, str](), set[str](), 0, None
+        for chunk in read():
+            kept += [chunk] if options.cache is None else []
+            rows, delimiter, errors = rows + len(chunk.rows), chunk.delimiter, {**chunk.errors, **errors}
+            untyped |= chunk.untyped
+            for key, column in chunk.columns.items():
+                (types.get(key) or types.setdefault(key, ColumnType(key, options))).add(column, chunk)
+        if not (mixed := {key for key, each in types.items() if each.is_mixed}):
+            break
+        spelt |= mixed  # the numbers that Arrow has read no longer show how they were spelt
+    if not rows:
+        raise TableError(f"{name} has no rows of data.")
+    filled = [
+        key
+        for key, each in types.items()
+        if not key.startswith(UNNAMED) or any(each.counts[kind] for kind in ("filled", "spelt", "text"))
+    ]
+    wanted = list(filled if options.columns is None else options.columns)
+    required = wanted * options.dropna if isinstance(options.dropna, bool) else options.dropna
+    check_names(f"column of {name}", [*wanted, *options.types], types)
+    check_names(f"column of {name}", required, wanted)
+    for key in wanted:
+        try:
+            types[key].settle(rows, list(types.values()), delimiter)
+        except TableError as error:
+            if isinstance(error, RowError) and key not in errors:
+                raise TableError(str(error)) from None
+            errors.setdefault(key, str(error))
+    errors = {key: errors[key] for key in wanted if key in errors}
+    if len(errors) == len(wanted) or errors.keys() & {*(options.columns or ()), *options.types, *required}:
+        raise TableError("\n".join(errors.values()))
+    readable = {key: types[key] for key in wanted if key not in errors}
+    about = {
+        "names": wanted,
+        "notes": [*dict.fromkeys(reader.notes), *filter(None, (each.note(options) for each in readable.values()))],
+        "errors": errors,
+        "formats": {key: each.form for key, each in readable.items() if key in untyped},
+        "exact": {key: each.exact.__name__ for key, each in readable.items() if each.exact},
+    }
+    return about, _convert(kept or read(), readable, required, options, sources)
+
+
+def _spell(column: Any, options: ReadOptions) -> Any:
+    text = as_text(column)
+    return (
+        pa.compute.replace_substring(text, ".", options.column_format.decimal or ".")
+        if pa.types.is_floating(column.type)
+        else text
+    )
 
 
 def _convert(
-    chunks: Callable[[], Iterable[Chunk]], options: ReadOptions, name: str, sources: list[str]
-) -> Iterator[dict[str, np.ndarray]]:
-    converters = survey(chunks(), options, name)
-    required = list(converters) * options.dropna if isinstance(options.dropna, bool) else options.dropna
-    numbers = {source: number for number, source in enumerate(sources)}
-
-    def convert(chunk: Chunk, key: str) -> np.ndarray:
-        try:
-            is_absent = key not in chunk.columns  # a JSON key that none of these lines has
-            return converters[key](pa.nulls(len(chunk.rows), pa.string()) if is_absent else chunk.columns[key])
-        except pa.ArrowException as error:
-            raise TableError(f"{chunk.source}, column {key!r}: {error}") from error
-
-    for chunk in chunks():
-        columns = chunk.for_columns(convert, converters)
-        columns[_PLACES] = chunk.rows + (numbers[chunk.source] << _ROW_BITS)
+    chunks: Iterable[Chunk],
+    types: dict[str, ColumnType],
+    required: Iterable[str],
+    options: ReadOptions,
+    sources: list[str],
+) -> Iterator[dict[str, Any]]:
+    numbers, totals = {source: number for number, source in enumerate(sources)}, TotalsCheck()
+    for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
+        assert chunk is not None
+        columns, rows = {}, chunk.rows
+        for key, each in types.items():
+            try:  # a JSON key may be on none of these lines
+                columns[key] = each.convert(chunk.columns[key] if key in chunk.columns else pa.nulls(len(rows)))
+            except pa.ArrowException as error:
+                raise TableError(f"{chunk.source}, column {key!r}: {error}") from error
+        is_last = following is None or following.source != chunk.source
+        if options.skip_footer is None and chunk.untyped.issuperset(chunk.columns):
+            totals.add(chunk, columns, is_last)
+        totals = TotalsCheck() if is_last else totals
         if required:
-            kept = ~np.any([are_missing(columns[key]).reshape(len(chunk.rows), -1).any(1) for key in required], 0)
-            columns = {key: values[kept] for key, values in columns.items()}
-        yield columns
+            kept = np.flatnonzero(~np.any([_has_gap(columns[key], options) for key in required], 0))
+            rows, columns = (
+                rows[kept],
+                {key: as_text(each).take(kept) if types[key].is_text else each[kept] for key, each in columns.items()},
+            )
+        is_one_run = len(rows) and rows[-1] - rows[0] < len(rows)
+        starts = np.zeros(1, int) if is_one_run else np.flatnonzero(np.diff(rows, prepend=-1) != 1)
+        places = rows[starts] + (numbers[chunk.source] << _ROW_BITS)
+        yield columns | {_RUNS: np.column_stack([np.diff(starts, append=len(rows)), places])}
+
+
+def _has_gap(values: Any, options: ReadOptions) -> np.ndarray:
+    if isinstance(values, pa.Array):
+        return np.asarray((cells := Cells(values, options.column_format)).is_blank[cells.codes])
+    return np.asarray(are_missing(values).reshape(len(values), -1).any(1))
 
 
 def _size(path: Path, options: ReadOptions) -> int:
     """About how many bytes a file's columns take in memory."""
     size = path.stat().st_size
     if format_of(path, options.fmt) == "parquet":
-        from pyarrow import parquet
-
-        try:
+        with suppress(pa.ArrowInvalid):  # the reader says what is wrong
             metadata = parquet.read_metadata(path)
-        except pa.ArrowInvalid:  # the reader says what is wrong
-            return size
-        return max(size, int(metadata.num_rows * metadata.num_columns * 8))
+            return max(size, int(metadata.num_rows * metadata.num_columns * 8))
     return size

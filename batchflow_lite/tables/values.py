@@ -11,6 +11,8 @@ from batchflow_lite.errors import ItemError
 
 #: Missing among numbers or dates. In a column of text they are words: NA is Namibia.
 NO_VALUE = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>")
+#: A float keeps every digit of a number that has no more.
+MAX_EXACT_DIGITS = 15
 _WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(NO_VALUE, math.nan)}
 
 

@@ -246,7 +246,7 @@ def test_columns_and_rows_are_chosen_and_slips_are_named(read):
 
 
 def test_types_hold_across_chunks(read, monkeypatch):
-    monkeypatch.setattr(chunks, "_CHUNK_CELLS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_CELLS", 1)
     content = "a,b\n" + "1,\n" * 600
     assert_same(read(content + "2.5,x\n").p.collect((B.a, B.b), 601), ([1] * 600 + [2.5], [None] * 600 + ["x"]))
     with pytest.raises(TableError, match="row 602: 'x'"):
@@ -254,13 +254,13 @@ def test_types_hold_across_chunks(read, monkeypatch):
 
 
 def test_a_large_table_is_converted_once_to_mapped_columns(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_IN_MEMORY", 10)
+    monkeypatch.setattr(reading, "MAX_IN_MEMORY", 10)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     dataset = read(text())
     assert_clean(dataset)
     assert isinstance(dataset.columns["price"].values.base, np.memmap)
     with monkeypatch.context() as patch:
-        patch.delattr(reading, "file_chunks")
+        patch.delattr(reading, "FileReader")
         assert_clean(Dataset.from_table(tmp_path / "cars.csv"))
     assert len(read(text(ROWS[:2]))) == 2
     assert len(list((tmp_path / "cache").glob("*/tables/*"))) == 1

@@ -1,0 +1,101 @@
+"""A CSV file parsed by Arrow, in threads, for as long as it keeps to RFC 4180. That is usually all of it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from batchflow_lite.parallel.executor import count_cores
+from batchflow_lite.tables.row_readers import Dialect
+
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 2**20, 2**22
+#: The number of each row's first line, and the columns.
+Block = tuple[np.ndarray, dict[str, Any]]
+
+
+def read_blocks(
+    path: Path, dialect: Dialect, names: Sequence[str], line: int, cast: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Iterator[Block | int]:
+    """Blocks of the rows from this line on. If Arrow cannot go on, the last item is the line where it stopped."""
+    parse, workers = functools.partial(_parse, dialect, names, cast), count_cores()
+    with ThreadPoolExecutor(workers) as pool:
+        tasks = (pool.submit(parse, *each) for each in _split(path, line, dialect, workers))
+        running = deque(itertools.islice(tasks, workers + 1))
+        while running:
+            if (parsed := running.popleft().result()) is None:
+                yield line
+                return
+            running.extend(itertools.islice(tasks, 1))
+            line_count, rows, columns = parsed
+            yield rows + line, columns
+            line += line_count
+
+
+def _split(path: Path, line: int, dialect: Dialect, workers: int) -> Iterator[tuple[bytes, int]]:
+    """Pieces of the file, each with the end of its last whole row."""
+    size = path.stat().st_size
+    count = workers * -(-size // (workers * MAX_BLOCK_BYTES))
+    length = max(MIN_BLOCK_BYTES, size // count + 2**12)
+    with path.open(encoding="latin-1", newline="") as file:  # which has a character for each byte
+        start = sum(map(len, itertools.islice(file, line - 1)))
+    with path.open("rb") as binary:
+        while start < size:
+            binary.seek(start)
+            content = binary.read(length)
+            end = len(content) if len(content) < length else content.rfind(b"\n") + 1
+            quotes = content.count(b'"', 0, end) if dialect.has_quotes and b'"' in content else 0
+            while quotes % 2 and end:
+                end, last = content.rfind(b"\n", 0, end - 1) + 1, end
+                quotes -= content.count(b'"', end, last)
+            yield content, end
+            start += end or size
+
+
+def _parse(
+    dialect: Dialect, names: Sequence[str], cast: Callable[[dict[str, Any]], dict[str, Any]], content: bytes, end: int
+) -> tuple[int, np.ndarray, dict[str, Any]] | None:
+    data = np.frombuffer(content, np.uint8, end)
+    quotes = np.flatnonzero(data == ord('"')) if dialect.has_quotes and b'"' in content else np.empty(0, int)
+    beside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
+    if len(quotes) and not np.isin(data.take(beside, mode="clip"), list(f'{dialect.delimiter}"\r\n'.encode())).all():
+        return None  # Arrow would drop such quotes, or join rows
+    try:
+        table = csv.read_csv(
+            pa.py_buffer(data),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=end + 1),
+            csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False),
+            csv.ConvertOptions(
+                check_utf8=not content.isascii(),
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=["NA"],
+                strings_can_be_null=dialect.quotes_all_text,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    text = {name: each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for name, each in zip(names, table)}  # noqa: B905
+    rows = np.arange(len(table) + 1)
+    if len(quotes) and (np.searchsorted(quotes, np.flatnonzero((data == 10) | (data == 13))) % 2).any():
+        rows[1:] += sum(
+            pc.count_substring_regex(each, "\r\n?|\n").fill_null(0).to_numpy() for each in text.values()
+        ).cumsum()
+    line_count, rows, columns = int(rows[-1]), rows[:-1], cast(text)
+    if all(each.null_count or each.type == pa.string() for each in columns.values()):
+        blank = np.arange(len(rows))
+        for each in text.values():  # narrows down to the blank rows
+            blank = blank[pc.equal(pc.utf8_trim_whitespace(each.take(blank)), "").fill_null(False).to_numpy(False)]
+        if len(blank):
+            kept = np.delete(np.arange(len(rows)), blank)
+            return line_count, rows[kept], {name: each.take(kept) for name, each in columns.items()}
+    return line_count, rows, columns
