@@ -9,12 +9,15 @@ import numpy as np
 
 
 class Named(tuple[Any, ...]):
-    """A tuple whose parts are also attributes, whatever they are called."""
+    """A tuple whose parts can also be had by name, as attributes or as keys."""
 
     def __new__(cls, parts: Any) -> Self:
         named = super().__new__(cls, parts.values() if isinstance(parts, dict) else parts)
         vars(named).update(parts if isinstance(parts, dict) else {})
         return named
+
+    def __getitem__(self, key: Any) -> Any:
+        return vars(self)[key] if isinstance(key, str) else super().__getitem__(key)
 
 
 def as_objects(items: Sequence[Any]) -> np.ndarray:

@@ -19,7 +19,7 @@ from batchflow_lite.pipeline.model_store import ImportModel, InitModel, ModelDec
 from batchflow_lite.pipeline.plan import Declaration, Plan, Step
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import Action, Group
-from batchflow_lite.pipeline.table_steps import Dump
+from batchflow_lite.pipeline.table_steps import Dump, with_formats
 from batchflow_lite.pipeline.variables import InitVariable
 from batchflow_lite.pipeline.vocabulary import VOCABULARY
 from batchflow_lite.storage import archive
@@ -36,7 +36,7 @@ def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
     state, plan, batch_class = pipeline._state, pipeline._plan, batch_class_for(pipeline._state)
     config = state.config.copy()
     config.pop(_spent_keys(state), None)
-    content = {
+    content: dict[str, Any] = {
         "declarations": _declarations(state),
         **{part: _without_data(getattr(plan, part), state) for part in ("before", "steps", "after")},
         "namespaces": plan.namespaces,
@@ -47,6 +47,8 @@ def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
         "stored_at": state.stored_at,
         "cursor": state.cursor,
     }
+    if state.dataset is not None:
+        content["steps"] = with_formats(content["steps"], state.dataset)
     data = list(_data_of(state))
 
     def objection(value: Any) -> str | None:

@@ -32,7 +32,12 @@ def predict_table(saved: str, table: str, output: str, options: Mapping[str, Any
     if not names:
         raise ValueError(f"{saved} stores no result in the batch. Give its predict_model a save_to=B('name').")
     rows, results = pipeline.collect((B.indices, {name: B(name) for name in names}), _BATCH_SIZE, bar=bar)
-    columns = {name: column.take(rows) for name, column in dataset.columns.items()}
+    assert dataset.table is not None
+    # A column that could not be read is passed on as it is spelt.
+    columns = {
+        name: (dataset.table.spelling(name) if column.error else column).take(rows)
+        for name, column in dataset.columns.items()
+    }
     for name, value in results.items():
         for key, each in (value if isinstance(value, dict) else _numbered(name, value)).items():
             while key in columns:

@@ -169,11 +169,12 @@ class Batch:
     def __getstate__(self) -> dict[str, Any]:
         """A pickled batch carries its own rows, and not its dataset or pipeline."""
         index = index_of(self).detached()
-        own = {name: getattr(self, name) for name in self._columns}
+        own = {name: getattr(self, name) for name, column in self._columns.items() if not column.error}
+        unreadable = {name: column for name, column in self._columns.items() if column.error}
         absent = None if self._run.pipeline is None else Absent()
         run = RunContext(self._run.seed, absent, first_batch=self._run.first_batch, total=self._run.total)
         place = {"_whole": index, "_index": index, "_positions": index.positions}
-        return self.__dict__ | own | place | {"_columns": {}, "_run": run}
+        return self.__dict__ | own | place | {"_columns": unreadable, "_run": run}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

@@ -62,11 +62,12 @@ class Dataset(Splittable):
     def from_table(cls, source: Any, /, *, batch_class: type[Batch] = Batch, **options: Any) -> Self:
         """A dataset with a component for each column of a table. Its ids are the rows' numbers, from 0.
 
-        What could be read in two ways is refused, with the option that settles it.
+        What has one reading needs no option. What could be read in two ways is refused, with the option that
+        settles it. If the fault is in the values of one column, the error comes when that column is read.
 
         Args:
-            source: A CSV, TSV, Parquet, JSON Lines or xlsx file, a glob or a list of them, or a pandas, Polars
-                or Arrow table.
+            source: A CSV, TSV, Parquet, JSON Lines or xlsx file, a glob or a list of them, a folder of Parquet
+                files, or a pandas, Polars or Arrow table.
             batch_class: The class of its batches.
             options: `columns`, `types`, `missing`, `dropna`, `decimal`, `thousands`, `strip`, `date_format`,
                 `delimiter`, `encoding`, `sheet`, `header`, `skip`, `skip_rows`, `skip_footer`, `fmt` and `cache`.
@@ -169,7 +170,10 @@ class Dataset(Splittable):
 
     def __repr__(self) -> str:
         components = ", ".join(dict.fromkeys((*self.batch_class.components, *self.columns))) or "no components"
-        return f"<{type(self).__name__} of {len(self)} items: {components}>"
+        unreadable = ", ".join(name for name, column in self.columns.items() if column.error)
+        return (
+            f"<{type(self).__name__} of {len(self)} items: {components}{unreadable and f'; unreadable: {unreadable}'}>"
+        )
 
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *self.columns})

@@ -34,6 +34,10 @@ class Column:
         self.name = name
         #: The row labels of a pandas source.
         self.labels = values.index if hasattr(values, "iloc") else None
+        #: The names of a DataFrame's columns, if it is one component.
+        self.names = frame_names(values)
+        #: What `take` raises, for a table's column that could not be read.
+        self.error: str | None = getattr(values, "error", None) if hasattr(values, "take_rows") else None
         keyed = isinstance(values, Mapping)
         self.values = as_array(name, [values[key] for key in root.indices.tolist()] if keyed else values)
         #: The row of each item, or `None` where that is the item's position.
@@ -86,6 +90,12 @@ class Column:
         else:
             take = values.__getitem__  # `take` would first copy the whole array
         return take if rows is None else lambda at: take(rows[at])
+
+
+def frame_names(values: Any) -> tuple[str, ...]:
+    """The names of a DataFrame's columns, if all are strings."""
+    names = tuple(getattr(values, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else ()
 
 
 def _restore_column(fields: dict[str, Any]) -> Column:
@@ -155,11 +165,11 @@ def _name_parts(source: Any, dst: Any, declared: Sequence[str]) -> Mapping[str, 
         return {name: source[name] for name in names}
     # A list is one component's rows, unless several components are expected.
     parts = source if isinstance(source, tuple) or (isinstance(source, list) and len(names) > 1) else (source,)
-    if not names and len(parts) == 1:
-        return {"data": parts[0]}
+    if not names:
+        return {"data": parts[0]} if len(parts) == 1 else {f"data_{place}": each for place, each in enumerate(parts)}
     if len(parts) != len(names):
-        expected = f"the components {tuple(names)}" if names else "a batch class with no components"
-        raise ValueError(f"Found {len(parts)} arrays for {expected}. Name where they go, with `dst=` or a dict.")
+        advice = "Name where they go, with `dst=` or a dict."
+        raise ValueError(f"Found {len(parts)} arrays for the components {tuple(names)}. {advice}")
     return dict(zip(names, parts, strict=True))
 
 

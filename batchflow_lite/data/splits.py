@@ -46,11 +46,15 @@ class Splittable(ABC):
 
         Args:
             shares: The shares of train, test and validation. What is left over makes the next part.
-            shuffle: `True` for one fixed random order, a seed for another, `False` for the index's order.
+            shuffle: `True` for one fixed random order, a seed for another, `False` for the index's order:
+                the first items train, the next validate and the last test.
             stratify: A class for each item. Every part gets its share of each class.
             groups: A group for each item. No group is divided between parts.
         """
-        sizes = _part_sizes(shares, len(self))[::-1]  # BatchFlow's order: validation, test, train
+        named = dict(zip(("train", "test", "validation"), _part_sizes(shares, len(self)), strict=True))
+        # In order, a model must not train on what comes after its test. Shuffled, each seed keeps its parts.
+        names = ("validation", "test", "train") if read_shuffle(shuffle)[0] else ("train", "validation", "test")
+        sizes = [named[name] for name in names]
         order, classes, members = self._arrange(shuffle, stratify, groups)
         if classes is None and members is None:
             parts = np.split(order, np.cumsum(sizes[:-1]))
@@ -58,7 +62,8 @@ class Splittable(ABC):
             part = _assign(sizes, classes, members)
             parts = [order[part == number] for number in range(len(sizes))]
         self._forget_parts()
-        self.validation, self.test, self.train = (self._subset_at(each) if len(each) else None for each in parts)
+        for name, positions in zip(names, parts, strict=True):
+            setattr(self, name, self._subset_at(positions) if len(positions) else None)
         return self
 
     def cv_split(

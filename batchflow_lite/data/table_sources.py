@@ -41,5 +41,5 @@ def table_source(path: Any, names: Sequence[str], index: DatasetIndex, options: 
     return {
         name: dict(zip(index.root.indices.tolist(), column.take(rows), strict=True))
         for name, column in whole.items()
-        if name != key
+        if name != key and (name in names or not names)
     }

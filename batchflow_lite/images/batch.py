@@ -1,4 +1,4 @@
-"""`ImagesBatch`: its files and views. The actions that change images are in `moving` and `painting`."""
+"""`ImagesBatch`: its files and views. The actions that change images are in `geometric` and `color`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from batchflow_lite.display.html import Picture
 from batchflow_lite.display.plots import plot_images
 from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.images.applying import images_in, is_mask, shapes
+from batchflow_lite.images.color import ColorActions
 from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
-from batchflow_lite.images.moving import Moving
-from batchflow_lite.images.painting import Painting
+from batchflow_lite.images.geometric import GeometricActions
 from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.storage.files import replacing
 
@@ -28,7 +28,7 @@ _NEARLY_EQUAL = 0.03
 _LEAST_SHOWN, _THUMBNAIL = 5, 96
 
 
-class ImagesBatch(Moving, Painting):
+class ImagesBatch(GeometricActions, ColorActions):
     """A batch of images: one array of items × rows × columns × channels, or an array of arrays if sizes differ.
 
     Every action that changes images takes `src` and `dst`, each a component or a list, and `p`, the probability

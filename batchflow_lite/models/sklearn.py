@@ -32,6 +32,11 @@ class SklearnModel:
         classes = config.get("classes")
         self.classes = np.arange(classes) if isinstance(classes, int) else classes
 
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The columns of the DataFrame that the estimator was fitted on, if it was."""
+        return tuple(getattr(self.estimator, "feature_names_in_", ()))
+
     def reseed(self, seed: int) -> None:
         """Give the estimator a seed, if it takes one and has none."""
         if self.estimator.get_params().get("random_state", 0) is None:

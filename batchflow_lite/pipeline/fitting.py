@@ -12,7 +12,7 @@ from batchflow_lite.expressions import Effects
 from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step
 from batchflow_lite.pipeline.run import Run
 from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.table_steps import FittedStep, read_columns
+from batchflow_lite.pipeline.table_steps import FittedStep, Stack, read_columns, with_formats
 from batchflow_lite.pipeline.validation import training_steps
 from batchflow_lite.tables.transforms import LEARNERS, Learner
 
@@ -26,7 +26,10 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
         )
     if any(step.is_inverse or step not in plan.steps for step in every):
         raise TypeError("Fit the steps before you invert them, or put them under `*` or `@`.")
-    steps, start = list(plan.steps), 0
+    steps, start = (
+        [replace(each, formats=None) if isinstance(each, FittedStep | Stack) else each for each in plan.steps],
+        0,
+    )
     while (start := next((n for n in range(start, len(steps)) if isinstance(steps[n], FittedStep)), -1)) >= 0:
         earlier = Plan(
             plan.declarations, steps=tuple(steps[:start]), namespaces=plan.namespaces, batch_classes=plan.batch_classes
@@ -45,7 +48,7 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
                 each.step.blame(error)
                 raise
             start += 1
-    return replace(plan, steps=tuple(steps))
+    return replace(plan, steps=with_formats(steps, dataset))
 
 
 def invert(plan: Plan) -> Plan:

@@ -12,7 +12,8 @@ import numpy as np
 from batchflow_lite.data.actions import family, is_action
 from batchflow_lite.data.batch import Batch, declare
 from batchflow_lite.data.index import DatasetIndex
-from batchflow_lite.data.sources import as_array, read_source
+from batchflow_lite.data.sources import as_array, frame_names, read_source
+from batchflow_lite.errors import check_names
 from batchflow_lite.pipeline.plan import Bound, Setting
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import Action, bind_all, find_function, run_all
@@ -43,8 +44,34 @@ def execute(state: State, batch: Batch, has_own_data: bool = False) -> Batch:
 
 def call(state: State, table: Any, columns: Mapping[str, Any]) -> Batch:
     """Run the steps on the columns of a DataFrame or a dict, and on those given by name."""
-    data = columns if table is None else {**table, **columns}
+    data = columns if table is None else {**_columns_of(table), **columns}
+    if any(hasattr(value, "columns") for value in data.values()):
+        data = {name: _in_trained_order(state, name, value) for name, value in data.items()}
     return execute(state, batch_from(data, batch_class_for(state)), has_own_data=True)
+
+
+def _columns_of(table: Any) -> Mapping[str, Any]:
+    """Those of a mapping, of a pandas row, or of a pandas, Polars or Arrow table."""
+    if isinstance(table, Mapping) or (hasattr(table, "iloc") and table.ndim == 1):
+        return dict(table)
+    if not hasattr(table, "columns"):
+        raise TypeError(f"Give a DataFrame or a dict, or name the {type(table).__name__}: pipeline(features=array).")
+    return {str(name).strip(): np.asarray(table[name]) for name in getattr(table, "column_names", table.columns)}
+
+
+def _in_trained_order(state: State, name: str, frame: Any) -> Any:
+    """A DataFrame that is one component, with the columns that a step or an estimator learnt from, in their order."""
+    if not (names := frame_names(frame)):
+        return frame
+    learnt = [(getattr(step, "formats", None) or {}).get(name, {}).get("columns") for step in state.plan.walk()]
+    if state.dataset is not None and name in state.dataset.columns:
+        learnt.append(state.dataset.columns[name].names)
+    for each in state.models.declarations:
+        fitted_on = getattr(state.model(each), "feature_names", ())
+        learnt.append(fitted_on if set(fitted_on) == set(names) else None)
+    order = next(filter(None, learnt), names)
+    check_names(f"column of {name!r}", order, names)
+    return frame[list(order)]
 
 
 def _take(idle: list[tuple[Setting, list[Bound]]]) -> tuple[Setting, list[Bound]] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import json
 import pickle
 import runpy
 import sys
@@ -15,11 +16,12 @@ import numpy as np
 
 from batchflow_lite.data.table_sources import open_table
 from batchflow_lite.display.plots import plot_lines
-from batchflow_lite.errors import FileFormatError, HookError, UntrustedFileError, import_extra
+from batchflow_lite.errors import HookError, import_extra
 from batchflow_lite.spec.log import Log
 from batchflow_lite.spec.nodes import Node
 from batchflow_lite.storage.files import replacing
 from batchflow_lite.storage.pickles import read_plain_pickle
+from batchflow_lite.tables.writing import as_json, writing
 
 _PLOTS = ("loss_per_batch", "loss_per_time", "throughput_per_time")
 _TABLES = ("csv", "tsv", "parquet", "jsonl", "xlsx")
@@ -55,23 +57,22 @@ def read_destination(node: Node) -> list[Hook]:
 def _output(args: Node) -> Hook:
     args = args.with_keys("path", "format", short="path")
     path = args.get("path").path()
-    suffix = path.suffix.lower().lstrip(".")
-    fmt = args.get("format").choice(("pkl", "pickle", *_TABLES), suffix if suffix in _TABLES else "pkl")
+    suffix, named = path.suffix.lower().lstrip("."), ("json", *_TABLES)
+    fmt = args.get("format").choice(("pkl", "pickle", *named), suffix if suffix in named else "pkl")
 
     def write(results: Results) -> Results:
         result, truth = results
         if fmt not in _TABLES:
+            content = {"result": result} if truth is None else {"truth": truth, "result": result}
             with replacing(path) as draft:
-                draft.write_bytes(
-                    pickle.dumps({"result": result} if truth is None else {"truth": truth, "result": result})
-                )
+                draft.write_bytes(json.dumps(as_json(content)).encode() if fmt == "json" else pickle.dumps(content))
         else:
             columns = {**result, **{f"{name} expected": each for name, each in (truth or {}).items()}}
-            with import_extra("batchflow_lite.tables.writing", "tables").writing(path, fmt) as add_rows:
+            with writing(path, fmt) as add_rows:
                 add_rows({name: np.asarray(each) for name, each in columns.items()})
         return results
 
-    if fmt in _TABLES and suffix != fmt:
+    if (fmt in named or suffix in named) and suffix != fmt:
         raise args.get("path").expected(f"a path that ends in .{fmt}")
     return Hook("output", args, lambda: write, {path: _is_table_of if fmt in _TABLES else _holds_results})
 
@@ -83,8 +84,8 @@ def _is_table_of(path: Path, outputs: Sequence[str]) -> bool:
 def _holds_results(path: Path, outputs: Sequence[str]) -> bool:
     try:
         with path.open("rb") as file:
-            content = read_plain_pickle(file, path)
-    except (FileFormatError, HookError, UntrustedFileError):
+            content = json.load(file) if file.peek(1)[:1] == b"{" else read_plain_pickle(file, path)
+    except (ValueError, RecursionError, HookError):
         return False
     return isinstance(content, dict) and "result" in content
 

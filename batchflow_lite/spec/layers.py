@@ -76,6 +76,8 @@ def _recurrent(args: Node) -> Options:
     is_bidirectional = args.get("bidirectional").flag(False)
     if args.get("merge").value is not None and not is_bidirectional:
         raise args.get("merge").error("'merge' needs `bidirectional: yes`.")
+    if args.get("merge").choice(_MERGES, None) == "concat" and _size(args.get("size")) < 2:
+        raise args.get("size").error("With `merge: concat` the two directions share the size, so it must be 2 or more.")
     return {
         "size": _size(args.get("size")),
         "type": args.get("type").choice(("gru", "lstm"), "gru"),

@@ -131,6 +131,7 @@ def _recurrent(
     inputs: Any, name: str, size: int, type: str, sequence: bool, bidirectional: bool, merge: Any, outer_activation: str
 ) -> Any:
     activation = _ACTIVATIONS.get(outer_activation, outer_activation)
+    size = size // 2 if merge == "concat" else size  # Kur's size is that of both directions together
     layer = getattr(layers, type.upper())(size, activation, return_sequences=sequence, name=name)
     return [layers.Bidirectional(layer, _DIRECTIONS[merge], name=name) if bidirectional else layer]
 

@@ -86,6 +86,8 @@ def load_sources(
         with node.blamed(OSError, ValueError, TypeError):
             try:
                 sources = read(*(each.checked() for each in files))
+                for name in (name for name in (*needed, *optional) if hasattr(sources.get(name), "take_rows")):
+                    sources[name].take_rows(np.arange(1))  # raises the column's error, if it has one
             except TableError as error:
                 raise node.error(f"{error} (Here such an option is written as `options: {{name: value}}`.)") from error
             offered.update(map(str, sources))
@@ -171,7 +173,10 @@ def _csv(args: Node) -> tuple[list[Package], Callable[..., Any]]:
     def read(path: Path) -> Mapping[str, Any]:
         if has_header:
             return open_table(path, options | ({} if args.get("header").value is None else {"header": True})).columns
-        readers, checked = import_extra("batchflow_lite.tables.row_readers", "tables"), ReadOptions.from_keywords(options)
+        readers, checked = (
+            import_extra("batchflow_lite.tables.row_readers", "tables"),
+            ReadOptions.from_keywords(options),
+        )
         _, cells = next(readers.csv_rows(path, readers.find_dialect(path, "csv", checked), checked), (0, ()))
         return open_table(path, options | {"header": [f"column_{number}" for number in range(len(cells))]}).columns
 

@@ -86,9 +86,11 @@ class Training:
         (dataset,) = job.datasets("train").values()
         self._task = digest(repr(job.config), *(each.values for each in dataset.columns.values()))
         self._validations = job.pipelines("validate") if self._validates else {}
-        for role in self._best.keys() & self._paths.keys():
-            if self._paths[role].exists():
-                self._best[role] = self._score_saved(role)
+        for role, path in self._paths.items():
+            if path.exists():
+                saved = self._read_own(role)
+                if role in self._best:
+                    self._best[role] = self._score_saved(role, saved)
         pipeline = job.pipeline("train")
         if not job.model.model.trainable_weights:
             raise self._section.node.error("The model has no weights to train. Are all its layers frozen?")
@@ -106,14 +108,19 @@ class Training:
         self._started = perf_counter()
         self._deadline = self._started + job.limits.seconds
 
-    def _score_saved(self, role: str) -> float:
-        """What new weights must beat. They are scored again if the data or the loss may have changed."""
-        job, saved = self._job, Weights.read(self._paths[role])
-        if misfits := saved.misfits(job.model):
+    def _read_own(self, role: str) -> Weights:
+        """The weights that training will replace, which must be this model's."""
+        saved = Weights.read(self._paths[role])
+        if misfits := saved.misfits(self._job.model):
             raise self._nodes[role].error(
-                f"The best weights at {self._paths[role]} are of another model, and would be lost. "
-                f"Name another path, or delete them. These layers differ: {', '.join(misfits)}."
+                f"The {'best' if role in self._best else role} weights at {self._paths[role]} are of another model, "
+                f"and would be lost. Name another path, or delete them. These layers differ: {', '.join(misfits)}."
             )
+        return saved
+
+    def _score_saved(self, role: str, saved: Weights) -> float:
+        """What new weights must beat. They are scored again if the data or the loss may have changed."""
+        job = self._job
         if role == "training" and self._task in saved.loss:
             return saved.loss[self._task]
         pipeline = job.scoring("train") if role == "training" else next(iter(self._validations.values()))

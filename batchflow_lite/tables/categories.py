@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -15,9 +16,9 @@ import numpy as np
 from batchflow_lite.errors import ItemError, nearest
 from batchflow_lite.tables.values import is_missing, missing_error, read_number
 
-MOST_CATEGORIES = 1_000_000
-MOST_ONE_HOT = 10_000
-_MOST_SPELLINGS_KEPT = 10_000
+MAX_CATEGORIES = 1_000_000
+MAX_ONE_HOT = 10_000
+_MAX_SPELLINGS_KEPT = 10_000
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[\d:.]*")
 
 
@@ -47,8 +48,8 @@ class CategoryCounter:
     def add(self, values: np.ndarray) -> None:
         values = _flat(values, self._name)
         self._spellings.update((values[~np.isnan(values)] if values.dtype.kind == "f" else values).tolist())
-        if len(self._spellings) > MOST_CATEGORIES:
-            raise ValueError(f"The column {self._name!r} has over {MOST_CATEGORIES:,} different values.")
+        if len(self._spellings) > MAX_CATEGORIES:
+            raise ValueError(f"The column {self._name!r} has over {MAX_CATEGORIES:,} different values.")
 
     def counts(self) -> dict[Any, int]:
         """The count of each category under its most frequent spelling, in the categories' order."""
@@ -74,9 +75,9 @@ class Encoding:
     @classmethod
     def learn(cls, counter: CategoryCounter, name: str, method: str, min_count: int | None) -> Encoding:
         labels = [label for label, count in counter.counts().items() if count >= (min_count or 0)]
-        if method == "onehot" and len(labels) > MOST_ONE_HOT:
+        if method == "onehot" and len(labels) > MAX_ONE_HOT:
             raise ValueError(
-                f"The column {name!r} has {len(labels):,} categories, over the limit of {MOST_ONE_HOT:,} for one-hot. "
+                f"The column {name!r} has {len(labels):,} categories, over the limit of {MAX_ONE_HOT:,} for one-hot. "
                 "Pool rare ones with min_count=, or use method='ordinal'."
             )
         return cls(labels, min_count is not None, method == "onehot")
@@ -85,11 +86,11 @@ class Encoding:
         number_of, width = _Numbering(self, name).__getitem__, len(self.labels) + self.has_pool
 
         def encode(values: np.ndarray) -> np.ndarray:
-            items = _flat(values, name).tolist()
+            items = iter(_flat(values, name).tolist())
             try:
-                codes = np.fromiter(map(number_of, items), np.int64, len(items))
+                codes = np.fromiter(map(number_of, items), np.int64, len(values))
             except ItemError as error:
-                error.row = next(row for row, item in enumerate(items) if item is error.value)  # type: ignore[attr-defined]
+                error.row = len(values) - 1 - len(list(items))
                 raise
             if not self.one_hot:
                 return codes
@@ -131,15 +132,31 @@ class _Numbering(dict[Any, int]):
         }
 
     def __missing__(self, value: Any) -> int:
-        key = key_of(value, self._is_numeric)
+        key = self._key_of(value)
         if key is None or not (key in self._by_key or self._encoding.has_pool):
-            error = missing_error(self._name, value, 0) if key is None else self._unseen(value, key)
-            error.value = value  # type: ignore[attr-defined]
-            raise error
+            raise missing_error(self._name, value, 0) if key is None else self._unseen(value, key)
         number = self._by_key.get(key, len(self._encoding.labels))
-        if len(self) < len(self._by_key) + _MOST_SPELLINGS_KEPT:
+        if len(self) < len(self._by_key) + _MAX_SPELLINGS_KEPT:
             self[value] = number
         return number
+
+    def _key_of(self, value: Any) -> str | None:
+        """A number stands for the label that spells it, such as 1.1 for `'1.10'`."""
+        key = key_of(value, self._is_numeric)
+        if self._is_numeric or key is None or not isinstance(value, int | float):
+            return key
+        spellings = self._spellings.get(key, [key])
+        if len(spellings) > 1 and not (isinstance(value, int) and key in spellings):
+            problem = f"has {value} in the column {self._name!r}, which may be any of {spellings}. Give it as text."
+            raise ItemError(problem, 0)
+        return key if key in spellings else spellings[0]
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str | None, list[str]]:
+        found = defaultdict(list)
+        for key in self._by_key:
+            found[key_of(key, is_numeric=True)].append(key)
+        return found
 
     def _unseen(self, value: Any, key: str) -> ItemError:
         labels = [self._encoding.labels[self._by_key[each]] for each in nearest(key, self._by_key, 3, cutoff=0)]

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchflow_lite.tables.options import ColumnFormat
-from batchflow_lite.tables.values import MAX_EXACT_DIGITS, NO_VALUE
+from batchflow_lite.tables.values import MAX_EXACT_DIGITS, NO_VALUE, are_missing
 
 # These patterns suit both Python's `re` and Arrow.
 _MINUS = "\N{MINUS SIGN}"
@@ -129,6 +129,24 @@ def cast_if_plain(column: Any, form: ColumnFormat) -> Any:
         return values.cast(pa.int64()) if is_plain else column
     except pa.ArrowInvalid:
         return column
+
+
+def parse_as(values: np.ndarray, form: ColumnFormat) -> np.ndarray:
+    """A batch's raw values, read as a column of this format would be. Those that do not fit it stay as they are."""
+    if values.dtype.kind in "fiu" and form.kind == "f" and (missing := np.isin(values, form.missing_numbers)).any():
+        return np.where(missing, np.nan, values)
+    if values.dtype.kind not in "OU" or values.ndim != 1:
+        return values
+    cells = Cells(pa.array([each if isinstance(each, str) else "" for each in values.tolist()], pa.string()), form)
+    parsed = cells.convert(np.dtype({"f": float, "M": "datetime64[us]"}.get(form.kind, object)))
+    fits = ~are_missing(parsed)
+    if form.kind == "f":
+        signs = [set(re.findall(CURRENCY, each)) for each in cells.values.to_pylist()]
+        fits &= np.array([each <= set(form.strip) for each in signs])[cells.codes] & (
+            abs(parsed) < 10**MAX_EXACT_DIGITS
+        )
+    fits |= cells.is_blank[cells.codes] & np.array([isinstance(each, str) for each in values.tolist()])
+    return parsed if fits.all() else np.where(fits, parsed.astype(object), values.astype(object))
 
 
 def is_long(numbers: Any) -> bool:

@@ -44,6 +44,9 @@ class TextColumn:
     def to_numpy(self) -> np.ndarray:
         return self._values
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self._values, dtype, copy=copy)
+
     def take_rows(self, rows: np.ndarray) -> np.ndarray:
         return self._values.take(rows)
 
@@ -131,9 +134,7 @@ def _write(folder: Path, chunks: Iterable[Mapping[str, Any]], form: ColumnFormat
             is_text = isinstance(values, pa.Array)
             layout = ("O", ()) if is_text else (values.dtype.str, values.shape[1:])
             if layouts.setdefault(name, layout) != layout or (not is_text and values.dtype == object):
-                raise TableError(
-                    f"The column {name!r} holds objects or rows of different shapes, which cannot be memory-mapped. Leave it out."
-                )
+                raise TableError(f"The column {name!r} has objects or ragged rows, which cannot be memory-mapped.")
             with (folder / f"{number}.values").open("ab") as file:
                 if is_text:
                     offsets, values = buffers_of(Cells(values, form).texts())

@@ -73,7 +73,9 @@ def _parse(
         table = csv.read_csv(
             pa.py_buffer(data),
             csv.ReadOptions(column_names=names, use_threads=False, block_size=end + 1),
-            csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False),
+            csv.ParseOptions(
+                delimiter=dialect.delimiter, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False
+            ),
             csv.ConvertOptions(
                 check_utf8=not content.isascii(),
                 column_types=dict.fromkeys(names, pa.string()),

@@ -28,6 +28,8 @@ class ColumnFormat(NamedTuple):
     missing: tuple[Any, ...] = ()
     date_format: str | None = None
     date_order: str | None = None
+    #: For a DataFrame that is one component, its columns in order.
+    columns: tuple[str, ...] = ()
 
     @property
     def missing_numbers(self) -> list[float]:

@@ -55,6 +55,14 @@ class SourceTable:
         source, row = divmod(int(self._runs[run].sum() - ends[run] + position), 2**_ROW_BITS)
         return f"{self._sources[source]}, row {row}"
 
+    def spelling_for(self, name: str, values: Any, form: ColumnFormat) -> Any:
+        """The `spelling` of a column that still has these values, if `form` would read it otherwise than it was."""
+        own, source = self.formats.get(name), self.columns.get(name)
+        if values is not source and not (isinstance(source, np.ndarray) and np.may_share_memory(values, source)):
+            return None
+        differs = own is not None and (own.kind != form.kind or (own.decimal is None and form.decimal == ","))
+        return self.spelling(name) if form.kind and (differs or name in self.errors) else None
+
     def spelling(self, name: str) -> Any:
         """A column as the text that its file has, or `None` if there is no file."""
         if self._files is not None and name not in self._spellings:

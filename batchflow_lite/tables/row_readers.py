@@ -99,8 +99,8 @@ def _find_delimiter(lines: list[str], path: Path, fmt: str, options: ReadOptions
         return best
     numeric = [all(re.fullmatch(r"[-+.,\deE]+", word) for word in each[-2:]) for each in zip(*words, strict=True)]
     is_aligned = any(re.search(r"\S  +\S", line) for line in lines)
-    if scores[best][2] > 1:
-        return " " if best == "\t" and is_aligned and sum(numeric) > scores[best][2] else best
+    if scores[best][0]:
+        return " " if best == "\t" and is_aligned and sum(numeric) >= scores[best][2] else best
     is_named_csv = path.suffix.lower() in (".csv", ".tsv")
     is_sure = given or is_aligned or all(numeric) or (any(numeric) and not is_named_csv)
     return " " if is_sure and (any(numeric) or len(lines[0].split()) == len(numeric)) else best

@@ -15,6 +15,9 @@ from batchflow_lite.tables.values import are_missing, as_numbers, missing_error
 
 Function = Callable[[np.ndarray], np.ndarray]
 
+#: By the bytes of a float, how many of its smallest steps count as rounding.
+_ROUNDING_STEPS = {4: 4, 8: 256}
+
 
 class Fitted(Protocol):
     """What a step has learnt about one column. `name` is for messages."""
@@ -38,9 +41,14 @@ class _Moments:
         self.deviation: Any = 0.0
         self._low: Any = np.nan
         self._high: Any = np.nan
+        #: The relative error that a few operations leave in the column's type. Whole numbers have none.
+        self._rounding = 0.0
 
     def add(self, values: np.ndarray) -> None:
-        numbers = as_numbers(values, self._name).astype(float)
+        numbers = as_numbers(values, self._name)
+        if numbers.dtype.kind == "f":
+            self._rounding = max(self._rounding, _ROUNDING_STEPS.get(numbers.itemsize, 0) * np.finfo(numbers.dtype).eps)
+        numbers = numbers.astype(float)
         if (infinite := np.isinf(numbers)).any():
             raise missing_error(self._name, numbers[infinite][0], int(infinite.nonzero()[0][0]))
         count = (~np.isnan(numbers)).sum(0)
@@ -56,10 +64,9 @@ class _Moments:
     def mean_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
         if not np.all(self.count):
             raise ValueError(f"The column {self._name!r} has no values to learn from.")
-        is_constant = self._low == self._high
-        return np.where(is_constant, self._low, self.mean), np.where(
-            is_constant, 1, np.sqrt(self.deviation / self.count)
-        )
+        is_constant = self._high - self._low <= self._rounding * np.abs(self.mean)
+        mean = np.where(self._low == self._high, self._low, self.mean)
+        return mean, np.where(is_constant, 1, np.sqrt(self.deviation / self.count))
 
 
 @dataclass(frozen=True)

@@ -224,9 +224,9 @@ class ColumnType:
         counts, form = self.counts, self.form
         if counts["not number"]:
             raise self._stray_problem()
-        if signs := "".join(sorted(self._signs - set(form.strip))):
-            if len(self._signs) > 1 or counts["currency"] < counts["filled"]:
-                raise self._problem("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
+        signs = "".join(sorted(self._signs - set(form.strip)))
+        if signs and (len(self._signs) > 1 or counts["currency"] < counts["filled"]):
+            raise self._problem("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
         if counts["not ."] and counts["not ,"]:
             raise self._problem("not .", f"has other marks than {self._examples['not ,'][2]!r}. Make them alike.")
         decimal = form.decimal or self.proven_decimal or self._decimal_by_context(others, delimiter)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ _WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(NO_VALUE, math.nan)}
 def read_number(value: Any) -> float:
     """A number, or text that spells one, as from a web form."""
     word = value.strip().lower() if isinstance(value, str) else None
+    if word is not None and word.removeprefix("-").isdecimal() and len(word) < sys.float_info.max_10_exp:
+        return int(word)  # a float would merge long ids
     return _WORDS[word] if word in _WORDS else float(value)
 
 
@@ -29,7 +32,7 @@ def is_missing(value: Any) -> bool:
     return (
         value is None
         or (isinstance(value, float | np.floating) and math.isnan(value))
-        or type(value).__name__ == "NAType"
+        or type(value).__name__ in ("NAType", "NaTType")
     )
 
 

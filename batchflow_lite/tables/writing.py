@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,13 @@ import numpy as np
 
 from batchflow_lite.errors import import_extra
 from batchflow_lite.storage.files import replacing
+from batchflow_lite.tables.values import MAX_EXACT_DIGITS
 
 Columns = Mapping[str, np.ndarray]
 Write = Callable[[Columns], None]
 
 _ROWS_IN_A_GROUP = 65_536
-_MOST_XLSX_ROWS = 1_048_575
+_MAX_XLSX_ROWS = 1_048_575
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[-+]\d+(\.\d+)?")
 
@@ -48,7 +50,7 @@ def _flatten(columns: Columns, keeps_vectors: bool) -> Columns:
     for name, values in columns.items():
         rows = values.reshape(len(values), -1)
         if rows.shape[1] == 1 or keeps_vectors:
-            flat[name] = rows[:, 0] if rows.shape[1] == 1 else rows
+            flat[name] = rows[:, 0] if rows.shape[1] == 1 else values
         else:
             flat |= {f"{name}_{place}": rows[:, place] for place in range(rows.shape[1])}
     return flat
@@ -66,10 +68,23 @@ def _rows(columns: Columns) -> Iterator[tuple[Any, ...]]:
     return zip(*map(plain, columns.values()), strict=True)
 
 
+def as_json(value: Any) -> Any:
+    """JSON has no NaN, which becomes `null`, and no infinity, which becomes text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = (value.astype("datetime64[us]") if value.dtype.kind == "M" else value).tolist()
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, dict):
+        return {str(key): as_json(each) for key, each in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else json.dumps(value)
+    return value if isinstance(value, int | float | None) else str(value)
+
+
 def _as_text(value: Any) -> Any:
     if value is None or isinstance(value, int | float):
         return value
-    text = str(value)
+    text = json.dumps(as_json(value)) if isinstance(value, np.ndarray | list | dict) else str(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
@@ -89,12 +104,9 @@ def _csv(path: Path, fmt: str) -> Iterator[Write]:
 
 @contextmanager
 def _jsonl(path: Path, fmt: str) -> Iterator[Write]:
-    def encode(value: Any) -> Any:
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
-
     with path.open("w", encoding="utf-8") as file:
         yield lambda columns: file.writelines(
-            json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False, default=encode) + "\n"
+            json.dumps(dict(zip(columns, map(as_json, row), strict=True)), ensure_ascii=False) + "\n"
             for row in _rows(columns)
         )
 
@@ -106,16 +118,20 @@ def _xlsx(path: Path, fmt: str) -> Iterator[Write]:
     sheet, written = book.create_sheet(), 0
 
     def cell(value: Any) -> Any:
-        made = openpyxl.cell.WriteOnlyCell(sheet, value)
-        if isinstance(value, str):
-            made.data_type = "s"
+        is_long = isinstance(value, int) and abs(value) >= 10**MAX_EXACT_DIGITS  # a spreadsheet would round it
+        if is_long or isinstance(value, Decimal | np.ndarray | list | dict) or value in (math.inf, -math.inf):
+            value = json.dumps(as_json(value)).strip('"')
+        # openpyxl would write a float's first 16 digits, and some have 17.
+        made = openpyxl.cell.WriteOnlyCell(sheet, repr(float(value)) if isinstance(value, float) else value)
+        if isinstance(value, str | float):
+            made.data_type = "s" if isinstance(value, str) else "n"
         return made
 
     def write(columns: Columns) -> None:
         nonlocal written
         for row in [*[tuple(columns)] * (not written), *_rows(columns)]:
-            if written > _MOST_XLSX_ROWS:
-                raise ValueError(f"A sheet holds at most {_MOST_XLSX_ROWS:,} rows of data. Use CSV or Parquet.")
+            if written > _MAX_XLSX_ROWS:
+                raise ValueError(f"A sheet holds at most {_MAX_XLSX_ROWS:,} rows of data. Use CSV or Parquet.")
             sheet.append(list(map(cell, row)))
             written += 1
 
@@ -129,6 +145,15 @@ def _parquet(path: Path, fmt: str) -> Iterator[Write]:
     waiting: list[Any] = []
     writer, rows = None, 0
 
+    def as_arrow(values: np.ndarray) -> Any:
+        if values.ndim > 1:
+            offsets = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
+            return pa.ListArray.from_arrays(offsets, as_arrow(values.reshape(-1, *values.shape[2:])))
+        if values.dtype == object and any(isinstance(each, int) and abs(each) >= 2**63 for each in values):
+            return pa.array(values, pa.decimal128(38))
+        array = pa.array(values, from_pandas=True)
+        return array.cast(pa.decimal128(38, array.type.scale)) if pa.types.is_decimal128(array.type) else array
+
     def flush() -> None:
         nonlocal writer, rows
         table = pa.concat_tables(waiting, promote_options="permissive")
@@ -141,10 +166,7 @@ def _parquet(path: Path, fmt: str) -> Iterator[Write]:
 
     def write(columns: Columns) -> None:
         nonlocal rows
-        arrays = [
-            pa.array(list(each.copy()) if each.ndim > 1 else each.copy(), from_pandas=True) for each in columns.values()
-        ]
-        waiting.append(pa.table(arrays, list(columns)))
+        waiting.append(pa.table([as_arrow(each.copy()) for each in columns.values()], list(columns)))
         rows += len(waiting[-1])
         if rows >= _ROWS_IN_A_GROUP:
             flush()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from batchflow_lite.display.plots import plot_predictions
+from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
 
 _TARGET, _ERROR, _ABSOLUTE = range(3)
@@ -83,6 +85,18 @@ class RegressionMetrics(Metrics):
             self._errors = None
         else:
             self._errors += other._errors
+
+    def evaluate(self, metrics: str | Sequence[str], agg: str | None = None, **options: Any) -> Any:
+        """One metric's value, or a dict for a list of names. With `multi`, `agg='mean'` averages the outputs."""
+        check_names("aggregation", [agg], ["mean", None])
+        values = super().evaluate(metrics, **options)
+        if agg is None:
+            return values
+        return (
+            float(np.mean(values))
+            if isinstance(metrics, str)
+            else {name: float(np.mean(values[name])) for name in metrics}
+        )
 
     def __repr__(self) -> str:
         error, r2 = np.mean(self.mean_absolute_error()), np.mean(self.r2_score())

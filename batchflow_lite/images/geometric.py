@@ -18,7 +18,7 @@ from batchflow_lite.rng import stream
 _RESAMPLING = {"bilinear": False, 2: False, "nearest": True, 0: True}
 
 
-class Moving(Batch):
+class GeometricActions(Batch):
     """Where there is no pixel to show, an image gets `fill`. `resample` is `'bilinear'` or `'nearest'`."""
 
     #: What masks get where there is no pixel to show, such as a label that the loss ignores.

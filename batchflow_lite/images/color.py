@@ -12,7 +12,7 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import Batch, random_of
 from batchflow_lite.data.items import call_for
 from batchflow_lite.errors import check_names
-from batchflow_lite.images import colour
+from batchflow_lite.images import photometry
 from batchflow_lite.images.applying import Part, apply, numbers, placer, shapes
 from batchflow_lite.images.files import as_pillow
 from batchflow_lite.parallel.pools import map_items
@@ -20,7 +20,7 @@ from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.samplers import Sampler
 
 
-class Painting(Batch):
+class ColorActions(Batch):
     """Values run from 0 to 255 for 8 bits, and from 0 to 1 for floats. One may be given for each channel."""
 
     @action(pure=True)
@@ -89,9 +89,9 @@ class Painting(Batch):
 
         def salted(part: Part) -> np.ndarray:
             marks = random_of(self).random(part.images.shape[:3], np.float32) < chances[part.rows, :, None]
-            value = np.array(colour.white_of(part.images)) if paint is None else paint(part)
-            marks = colour.spread(marks, tuple(speck[part.rows[0]]))
-            return np.where(marks[..., None], colour.as_type_of(part.images, value), part.images)
+            value = np.array(photometry.white_of(part.images)) if paint is None else paint(part)
+            marks = photometry.spread(marks, tuple(speck[part.rows[0]]))
+            return np.where(marks[..., None], photometry.as_type_of(part.images, value), part.images)
 
         return apply(self, salted, src, dst, p, item_by_item=bool((speck != speck[:1]).any()))
 
@@ -115,7 +115,7 @@ class Painting(Batch):
 
         def cut(part: Part) -> np.ndarray:
             corners = place(part.rows, part.size - sizes[part.rows])
-            return colour.fill_boxes(part.images, corners, sizes[part.rows], colours[part.rows])
+            return photometry.fill_boxes(part.images, corners, sizes[part.rows], colours[part.rows])
 
         return apply(self, cut, src, dst, p)
 
@@ -123,14 +123,14 @@ class Painting(Batch):
     def clip(self, low: Any = 0, high: Any = 255, *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
         """Keep values from `low` to `high`."""
         least, most = self._constant(low, "low"), self._constant(high, "high")
-        return apply(self, lambda part: colour.clip(part.images, least(part), most(part)), src, dst, p)
+        return apply(self, lambda part: photometry.clip(part.images, least(part), most(part)), src, dst, p)
 
     @action(pure=True)
     def invert(self, channels: Any = "all", *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
         """Make a negative of these channels; by default, of all but alpha."""
 
         def inverted(part: Part) -> np.ndarray:
-            negative: np.ndarray = colour.white_of(part.images) - part.images
+            negative: np.ndarray = photometry.white_of(part.images) - part.images
             count = part.images.shape[3]
             chosen = range(count - (count in (2, 4))) if isinstance(channels, str) else np.arange(count)[channels,].flat
             kept = sorted(set(range(count)).difference(chosen))
@@ -155,12 +155,12 @@ class Painting(Batch):
         """Scale saturation (`h`), contrast (`c`), brightness (`b`) and sharpness (`s`), by a factor for each letter."""
         check_names("letter of the layout", layout, colour.ENHANCEMENTS)
         factors = numbers(self, factor, "factor", len(layout))
-        return apply(self, lambda part: colour.enhance(part.images, layout, factors[part.rows]), src, dst, p)
+        return apply(self, lambda part: photometry.enhance(part.images, layout, factors[part.rows]), src, dst, p)
 
     @action(pure=True)
     def pil_convert(self, mode: str = "L", *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
         """Convert 8-bit images to one of Pillow's modes, such as `'L'` for grey, `'RGB'` or `'HSV'`."""
-        return apply(self, lambda part: colour.convert(_eight_bits(part), mode), src, dst, p)
+        return apply(self, lambda part: photometry.convert(_eight_bits(part), mode), src, dst, p)
 
     @action(pure=True)
     def filter(self, mode: str, *args: Any, src: Any = None, dst: Any = None, p: Any = None, **kwargs: Any) -> Self:
@@ -176,13 +176,13 @@ class Painting(Batch):
         return apply(self, filtered, src, dst, p)
 
     def _combine(self, operation: np.ufunc, values: Callable[[Part], Any], clip: bool, keep: bool, *where: Any) -> Self:
-        return apply(self, lambda part: colour.arithmetic(operation, part.images, values(part), clip, keep), *where)
+        return apply(self, lambda part: photometry.arithmetic(operation, part.images, values(part), clip, keep), *where)
 
     def _constant(self, value: Any, name: str) -> Callable[[Part], Any]:
         values = numbers(self, value, name)
         if isinstance(value, int | float):
             return lambda part: values[0, 0]  # which NumPy applies fastest
-        return lambda part: colour.per_channel(values[part.rows], part.images)
+        return lambda part: photometry.per_channel(values[part.rows], part.images)
 
     def _noise(self, noise: Any, mean: float) -> Callable[[Part], np.ndarray]:
         random = random_of(self)
