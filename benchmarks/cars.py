@@ -20,7 +20,11 @@ def write_csv(path):
     """Write the table; or copy the file that CARS_CSV names, which must have the same columns and size."""
     if "CARS_CSV" in os.environ:
         shutil.copy(os.environ["CARS_CSV"], path)
-        return
+    else:
+        generate().to_csv(path, index=False)
+
+
+def generate():
     import pandas as pd
 
     random = np.random.default_rng(0)
@@ -36,7 +40,7 @@ def write_csv(path):
         "engineSize": random.choice([1.0, 1.5, 2.0], ITEMS),
         "price": ((12_000 + 700 * model) * 0.87**age * random.normal(1, 0.07, ITEMS)).astype(int),
     }
-    pd.DataFrame(columns).to_csv(path, index=False)
+    return pd.DataFrame(columns)
 
 
 def network():

@@ -1,6 +1,7 @@
 """The comparisons. Each prints Markdown tables, with its ratios beside their targets."""
 
 import compileall
+import itertools
 import os
 import re
 import statistics
@@ -149,6 +150,26 @@ def tables():
     _verdict("one raw row", rows["peers"] / rows["ours"], least=10)
 
 
+def reading():
+    from benchmarks.contenders import reading as readers
+
+    rows = {}
+    for (name, frame), suffix, count in itertools.product(readers.tables().items(), readers.FORMATS, (10**5, 10**6)):
+        with tempfile.TemporaryDirectory() as folder:
+            path, small = Path(folder, f"table{suffix}"), Path(folder, f"small{suffix}")
+            readers.write(frame, count, path)
+            readers.write(frame, 1000, small)
+            (ours, our_peak), (pandas, peak) = (
+                _printed(f"reading.measure({side!r}, {str(path)!r}, {str(small)!r})") for side in ("ours", "pandas")
+            )
+        figures = {"ours, ms": ours, "pandas, ms": pandas, "ours, MiB": our_peak, "pandas, MiB": peak}
+        rows[f"{name}{suffix}, {count:,} rows"] = figures
+    _table("reading a file", rows)
+    for title, row in rows.items():
+        _verdict(f"{title}, our time", row["ours, ms"] / row["pandas, ms"], most=1.25 if "parquet" in title else 1)
+        _verdict(f"{title}, our memory", row["ours, MiB"] / row["pandas, MiB"], most=1.5)
+
+
 def large_tables():
     rows = {}
     for share in (0.1, 1):
@@ -283,6 +304,7 @@ SUITES = {
         validation,
         memory,
         tables,
+        reading,
         large_tables,
         batches,
         images,

@@ -56,18 +56,19 @@ class ImagesBatch(GeometricActions, ColorActions):
             fmt: `'image'`.
             dst: The component to fill; by default `images`.
             components: The same as `dst`.
-            options: `shape`, rows and columns to resize to, which is faster than a `resize` afterwards; and `mode`:
-                `'rgb'`, `'grey'` or `'rgba'` for 8 bits a channel, or `'raw'`, a mask's default, for what is stored.
+            options: `shape`, rows and columns to resize to, which is faster than a `resize` afterwards; `mode`:
+                `'rgb'`, `'grey'` or `'rgba'` for 8 bits a channel, or `'raw'`, a mask's default, for what is stored;
+                and `frame`, which one to take of an animation or a TIFF file of several pages.
         """
         is_folder = isinstance(src, FilesIndex) or (isinstance(src, str | os.PathLike) and Path(src).is_dir())
         if fmt != "image" and not (fmt is None and (src is None or is_folder)):
             return super().load(src, fmt, dst, components, **options)
-        check_names("argument of load", options, ["src", "fmt", "dst", "components", "shape", "mode"])
+        check_names("argument of load", options, ["src", "fmt", "dst", "components", "shape", "mode", "frame"])
         for name in as_names(dst or components or "images"):
-            self._load_images(src, name, options.get("mode"), options.get("shape"))
+            self._load_images(src, name, options.get("mode"), options.get("shape"), options.get("frame"))
         return self
 
-    def _load_images(self, src: Any, name: str, mode: str | None, shape: Any) -> None:
+    def _load_images(self, src: Any, name: str, mode: str | None, shape: Any, frame: int | None) -> None:
         mode = {None: "raw" if is_mask(name) else "rgb", "gray": "grey", "l": "grey"}.get(mode and mode.lower(), mode)
         check_names("mode", [mode := str(mode).lower()], MODES)
         paths = self._find_files(src, name)
@@ -78,7 +79,7 @@ class ImagesBatch(GeometricActions, ColorActions):
         wanted = (
             [None] * len(self) if shape is None else [tuple(each) for each in shapes(self, shape, "shape").tolist()]
         )
-        read = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name)))
+        read = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name), frame))
         set_component(self, name, stack_items([image for image, _ in read]))
         ratios = np.log([ratio for _, ratio in read])
         for other, (other_paths, other_ratios) in self._loaded.items():

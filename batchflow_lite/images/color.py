@@ -153,7 +153,7 @@ class ColorActions(Batch):
         self, layout: str = "hcbs", factor: Any = 1, *, src: Any = None, dst: Any = None, p: Any = None
     ) -> Self:
         """Scale saturation (`h`), contrast (`c`), brightness (`b`) and sharpness (`s`), by a factor for each letter."""
-        check_names("letter of the layout", layout, colour.ENHANCEMENTS)
+        check_names("letter of the layout", layout, photometry.ENHANCEMENTS)
         factors = numbers(self, factor, "factor", len(layout))
         return apply(self, lambda part: photometry.enhance(part.images, layout, factors[part.rows]), src, dst, p)
 

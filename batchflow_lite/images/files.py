@@ -9,7 +9,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from batchflow_lite.errors import FileFormatError, check_names
 from batchflow_lite.images.geometry import resize
@@ -28,11 +28,17 @@ class _Unsupported(Exception):
     """A whole file that cannot be read rightly in this mode."""
 
 
-def read_image(path: str | Path, mode: str, shape: tuple[int, int] | None, is_mask: bool) -> tuple[np.ndarray, float]:
+def read_image(
+    path: str | Path, mode: str, shape: tuple[int, int] | None, is_mask: bool, frame: int | None = None
+) -> tuple[np.ndarray, float]:
     """The picture as a viewer shows it, perhaps resized, and its own width over its height. See `ImagesBatch.load`."""
     content = Path(path).read_bytes()
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera adds previews to an MPO
+        if frames > 1 if frame is None else not 0 <= frame < frames:
+            raise _Unsupported(f"has {frames} frames or pages. Choose one with frame=, from 0.")
+        image.seek(frame or 0)
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         is_plain_jpeg = image.format == "JPEG" and image.mode in ("RGB", "L") and content.endswith(_END_OF_JPEG)
@@ -70,7 +76,7 @@ def _decode_jpeg(content: bytes, header: Image.Image, mode: str, shape: tuple[in
     return pixels
 
 
-def _decode_raw(content: bytes, image: Image.Image, is_mask: bool) -> np.ndarray:
+def _decode_raw(content: bytes, image: ImageFile.ImageFile, is_mask: bool) -> np.ndarray:
     """The values that the file stores, which Pillow stretches, inverts or cuts to 8 bits for display."""
     args = image.tile[0].args if image.tile else ""
     layout = str(args[0] if isinstance(args, tuple) else args)

@@ -37,6 +37,14 @@ class SklearnModel:
         """The columns of the DataFrame that the estimator was fitted on, if it was."""
         return tuple(getattr(self.estimator, "feature_names_in_", ()))
 
+    def check_frame(self, name: str, columns: tuple[str, ...]) -> None:
+        """Refuse a component that came from a DataFrame with the estimator's columns in another order."""
+        if columns != self.feature_names and set(columns) == set(self.feature_names):
+            raise ValueError(
+                f"The columns of {name!r} are in another order than those that the estimator was fitted on. "
+                f"Give it as frame[{list(self.feature_names)}]."
+            )
+
     def reseed(self, seed: int) -> None:
         """Give the estimator a seed, if it takes one and has none."""
         if self.estimator.get_params().get("random_state", 0) is None:

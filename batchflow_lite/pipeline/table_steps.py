@@ -91,7 +91,7 @@ def _as_trained(dataset: Dataset, column: Column, form: ColumnFormat) -> Callabl
         check_names(f"column of {column.name!r}", form.columns, column.names)
         order = list(map(column.names.index, form.columns))
         return lambda positions: column.take(positions)[:, order]
-    spelling = dataset.table and dataset.table.spelling_for(column.name, column.values, form)
+    spelling = dataset.table.spelling_for(column.name, column.values, form) if dataset.table else None
     return None if spelling is None else spelling.take
 
 

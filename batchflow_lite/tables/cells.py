@@ -17,6 +17,7 @@ from batchflow_lite.tables.values import MAX_EXACT_DIGITS, NO_VALUE, are_missing
 # These patterns suit both Python's `re` and Arrow.
 _MINUS = "\N{MINUS SIGN}"
 _SPACES = "\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE} "
+_FULL_WIDTH = "^[\N{FULLWIDTH PLUS SIGN}-\N{FULLWIDTH DIGIT NINE}]+$"
 _GROUPING = ".,'\N{RIGHT SINGLE QUOTATION MARK}" + _SPACES
 CURRENCY = "[$\N{CENT SIGN}-\N{YEN SIGN}\N{EURO-CURRENCY SIGN}-\N{BITCOIN SIGN}]"
 _DIGITS = rf"(\d+|\d{{1,3}}(,\d\d)*([{_GROUPING}]\d{{3}})+)"
@@ -31,13 +32,14 @@ MISSING = f"^(?i:{'|'.join(NO_VALUE)})$"
 TRUTH = r"^(?i:true|false)$"
 _ISO_DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.]*(Z|[-+][\d:]+)?)?"
 _DAY = r"(0?[1-9]|[12]\d|3[01])"
-_TIME = r"[ T](\d\d?):(\d\d)(?::(\d\d))?"
+_TIME = r"[ T](\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)?"
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _MONTH = f"(?i:{'|'.join(_MONTHS)})[a-z]*"
 _WORDED_DATE = rf"(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}(?:{_TIME})?"
 DATE = rf"^({_ISO_DATE}|{_WORDED_DATE}|({_DAY}[./-]{_DAY}[./-](\d\d|\d{{4}})|\d{{4}}[./-]\d\d?[./-]\d\d?)({_TIME})?)$"
 #: The places of the year, the month and the day.
 DATE_ORDERS = {"year first": (0, 1, 2), "day first": (2, 1, 0), "month first": (2, 0, 1)}
+DTYPES = {kind: np.dtype(name) for kind, name in {"f": "f8", "i": "i8", "M": "M8[us]", "b": "?", "O": "O"}.items()}
 _USUAL_MISSING = ("", " ", "NA", "N/A", "NaN", "nan", "null", "NULL", "None")
 _SAMPLE_SIZE = 16
 
@@ -60,6 +62,7 @@ class Cells:
     def bare(self) -> Any:
         """The values with no currency sign, and none of the characters to strip."""
         values = pc.replace_substring(self.values, _MINUS, "-")
+        values = pc.if_else(self.matching(_FULL_WIDTH), pc.utf8_normalize(values, "NFKC"), values)
         signs = f"{CURRENCY[:-1]}{_escape(self._form.strip + _SPACES)}]+"
         return pc.replace_substring_regex(values, f"^([-+]?){signs}|{signs}$", r"\1")
 
@@ -105,17 +108,24 @@ class Cells:
 def cast_if_plain(column: Any, form: ColumnFormat) -> Any:
     """Text as numbers or dates, if Arrow can read them all and they have no other reading; or else as it is."""
     blanks = [*_USUAL_MISSING, *map(str, form.missing)]
-    sample = [each for each in sample_of(column) if each not in blanks]
+    padded = [each for each in sample_of(column) if each.strip() not in blanks]
+    sample = [each.strip() for each in padded]
     is_date = bool(sample) and form.date_format is None and re.fullmatch(_ISO_DATE, sample[0])
     if not (is_date or all(re.fullmatch(r"[-+.\deE]+", each) for each in sample)):
         return column
+    column = column if sample == padded else pc.utf8_trim_whitespace(column)
     offsets, content = buffers_of(column)
     if not len(content):
         return pa.nulls(len(column))
     lengths, values = np.diff(offsets), column
-    has_letters, is_signed = content.max() > ord("9"), content.min() < ord("-")
-    if form.missing or has_letters or is_signed or not lengths.all():
-        values = pc.if_else(pc.is_in(column, pa.array(blanks, column.type)), None, column)
+    has_letters, has_spaces = content.max() > ord("9"), content.min() <= ord(" ")
+    is_short = lengths.max() <= MAX_EXACT_DIGITS
+    is_filled = lengths > 0
+    if form.missing or has_letters or has_spaces:
+        is_filled &= ~to_numpy(pc.is_in(column, pa.array(blanks)))
+    if not is_filled.all():
+        validity = pa.py_buffer(np.packbits(is_filled, bitorder="little"))
+        values = pa.StringArray.from_buffers(len(column), pa.py_buffer(offsets), column.buffers()[2], validity)
     try:
         if is_date:
             return values.cast(pa.timestamp("us", "UTC" if re.search(":.*[-+Z]", sample[0]) else None))
@@ -123,10 +133,10 @@ def cast_if_plain(column: Any, form: ColumnFormat) -> Any:
             numbers = values.cast(pa.float64())
             has_proof = any("." in each and not re.match(TWO_WAYS, each) for each in sample)
             is_plain = has_proof or not pc.match_substring_regex(column, TWO_WAYS).true_count
-            return numbers if is_plain and form.decimal in (None, ".") and not is_long(numbers) else column
+            is_exact = (is_short and not has_letters) or not is_long(numbers)
+            return numbers if is_plain and is_exact and form.decimal in (None, ".") else column
         has_codes = ((content.take(offsets[:-1] - offsets[0], mode="clip") == ord("0")) & (lengths > 1)).any()
-        is_plain = not has_codes and lengths.max() <= MAX_EXACT_DIGITS and values.null_count < len(values)
-        return values.cast(pa.int64()) if is_plain else column
+        return values.cast(pa.int64()) if is_short and not has_codes and values.null_count < len(values) else column
     except pa.ArrowInvalid:
         return column
 
@@ -138,7 +148,7 @@ def parse_as(values: np.ndarray, form: ColumnFormat) -> np.ndarray:
     if values.dtype.kind not in "OU" or values.ndim != 1:
         return values
     cells = Cells(pa.array([each if isinstance(each, str) else "" for each in values.tolist()], pa.string()), form)
-    parsed = cells.convert(np.dtype({"f": float, "M": "datetime64[us]"}.get(form.kind, object)))
+    parsed = cells.convert(DTYPES[form.kind])
     fits = ~are_missing(parsed)
     if form.kind == "f":
         signs = [set(re.findall(CURRENCY, each)) for each in cells.values.to_pylist()]
@@ -156,7 +166,7 @@ def is_long(numbers: Any) -> bool:
 
 def sample_of(column: Any) -> list[str]:
     """A few values, evenly spread."""
-    return list(filter(None, column.take(np.arange(0, len(column), -(-len(column) // _SAMPLE_SIZE))).to_pylist()))
+    return list(filter(None, (column[row].as_py() for row in range(0, len(column), -(-len(column) // _SAMPLE_SIZE)))))
 
 
 def buffers_of(text: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -183,6 +193,9 @@ def to_numpy(column: Any) -> np.ndarray:
 
 def _read_date(text: str, order: str, date_format: str | None) -> datetime.datetime | None:
     try:
+        if date_format is None and (fraction := re.search(r"(?<=:\d\d)\.\d+$", text)):
+            whole = _read_date(text[: fraction.start()], order, None)
+            return whole and whole + datetime.timedelta(seconds=float(fraction[0]))
         if re.fullmatch(_ISO_DATE, text) and not (date_format or "").startswith("%Y-%d"):
             moment = datetime.datetime.fromisoformat(text)
         elif date_format is not None:

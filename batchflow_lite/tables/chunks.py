@@ -96,7 +96,8 @@ class FileReader:
 
     def _parquet(self, path: Path, fmt: str) -> Iterator[Chunk]:
         folders = itertools.takewhile(lambda name: "=" in name[1:], reversed(path.parts[:-1]))
-        partitions = dict(map(unquote, name.split("=", 1)) for name in reversed(list(folders)))
+        pairs = (name.split("=", 1) for name in reversed(list(folders)))
+        partitions = {unquote(key): unquote(value) for key, value in pairs}
         try:
             metadata = parquet.read_metadata(path)
             names = [name for name in metadata.schema.to_arrow_schema().names if not name.startswith("__index_level_")]
@@ -161,7 +162,8 @@ class FileReader:
     def _jsonl(self, path: Path, fmt: str) -> Iterator[Chunk]:
         """Arrow parses the lines whose keys and types have been seen before, and Python parses the others."""
         skipped, types = set(self._options.skip_rows), dict[str, Any]()
-        lines = (each for each in text_lines(path, self._options) if each[1].strip() and each[0] not in skipped)
+        filled = (each for each in text_lines(path, self._options) if each[1].strip() and each[0] not in skipped)
+        lines = itertools.dropwhile(lambda each: each[1].startswith(("#", "//")), filled)
         while part := dict(itertools.islice(lines, _JSON_LINES if types else SAMPLE_ROWS)):
             if (columns := _parse_json(part.values(), types)) is None:
                 records = [_record(path, number, line) for number, line in part.items()]

@@ -114,8 +114,8 @@ def cached(
         shutil.rmtree(stale, ignore_errors=True)
     content = json.loads(manifest.read_text())
     return content["about"], {
-        column: _open(manifest.parent, number, *form, content["about"]["exact"].get(column))
-        for number, (column, form) in enumerate(content["columns"].items())
+        column: _open(manifest.parent, number, dtype, shape, content["about"]["exact"].get(column))
+        for number, (column, (dtype, shape)) in enumerate(content["columns"].items())
     }
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,11 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from batchflow_lite.parallel.executor import count_cores
+from batchflow_lite.parallel.pools import map_items
 from batchflow_lite.tables.row_readers import Dialect
 
-MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 2**20, 2**22
+_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**18, 2**21
+_MAX_WORKERS = 8
 #: The number of each row's first line, and the columns.
 Block = tuple[np.ndarray, dict[str, Any]]
 
@@ -27,25 +27,28 @@ def read_blocks(
     path: Path, dialect: Dialect, names: Sequence[str], line: int, cast: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> Iterator[Block | int]:
     """Blocks of the rows from this line on. If Arrow cannot go on, the last item is the line where it stopped."""
-    parse, workers = functools.partial(_parse, dialect, names, cast), count_cores()
-    with ThreadPoolExecutor(workers) as pool:
-        tasks = (pool.submit(parse, *each) for each in _split(path, line, dialect, workers))
-        running = deque(itertools.islice(tasks, workers + 1))
-        while running:
-            if (parsed := running.popleft().result()) is None:
+    workers = min(count_cores(), _MAX_WORKERS)
+    pieces, parse = _split(path, line, dialect, workers), functools.partial(_parse, dialect, names, cast)
+    while group := list(itertools.islice(pieces, 4 * workers)):
+        for parsed in map_items(parse, group, "threads", workers) if group[1:] else map(parse, group):
+            if parsed is None:
                 yield line
                 return
-            running.extend(itertools.islice(tasks, 1))
             line_count, rows, columns = parsed
             yield rows + line, columns
             line += line_count
 
 
+def block_bytes(size: int, workers: int) -> int:
+    """A length that gives each worker the same number of blocks."""
+    count = workers * -(-size // (workers * _MAX_BLOCK_BYTES))
+    return max(_MIN_BLOCK_BYTES, size // count + 2**12)
+
+
 def _split(path: Path, line: int, dialect: Dialect, workers: int) -> Iterator[tuple[bytes, int]]:
     """Pieces of the file, each with the end of its last whole row."""
     size = path.stat().st_size
-    count = workers * -(-size // (workers * MAX_BLOCK_BYTES))
-    length = max(MIN_BLOCK_BYTES, size // count + 2**12)
+    length = block_bytes(size, workers)
     with path.open(encoding="latin-1", newline="") as file:  # which has a character for each byte
         start = sum(map(len, itertools.islice(file, line - 1)))
     with path.open("rb") as binary:
@@ -62,8 +65,9 @@ def _split(path: Path, line: int, dialect: Dialect, workers: int) -> Iterator[tu
 
 
 def _parse(
-    dialect: Dialect, names: Sequence[str], cast: Callable[[dict[str, Any]], dict[str, Any]], content: bytes, end: int
+    dialect: Dialect, names: Sequence[str], cast: Callable[[dict[str, Any]], dict[str, Any]], piece: tuple[bytes, int]
 ) -> tuple[int, np.ndarray, dict[str, Any]] | None:
+    content, end = piece
     data = np.frombuffer(content, np.uint8, end)
     quotes = np.flatnonzero(data == ord('"')) if dialect.has_quotes and b'"' in content else np.empty(0, int)
     beside = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
@@ -74,7 +78,10 @@ def _parse(
             pa.py_buffer(data),
             csv.ReadOptions(column_names=names, use_threads=False, block_size=end + 1),
             csv.ParseOptions(
-                delimiter=dialect.delimiter, quote_char=dialect.has_quotes and '"', ignore_empty_lines=False
+                delimiter=dialect.delimiter,
+                quote_char=dialect.has_quotes and '"',
+                newlines_in_values=len(quotes) > 0,
+                ignore_empty_lines=False,
             ),
             csv.ConvertOptions(
                 check_utf8=not content.isascii(),
@@ -89,9 +96,8 @@ def _parse(
     text = {name: each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for name, each in zip(names, table)}  # noqa: B905
     rows = np.arange(len(table) + 1)
     if len(quotes) and (np.searchsorted(quotes, np.flatnonzero((data == 10) | (data == 13))) % 2).any():
-        rows[1:] += sum(
-            pc.count_substring_regex(each, "\r\n?|\n").fill_null(0).to_numpy() for each in text.values()
-        ).cumsum()
+        for each in text.values():  # some cells span lines
+            rows[1:] += pc.count_substring_regex(each, "\r\n?|\n").fill_null(0).to_numpy().cumsum()
     line_count, rows, columns = int(rows[-1]), rows[:-1], cast(text)
     if all(each.null_count or each.type == pa.string() for each in columns.values()):
         blank = np.arange(len(rows))

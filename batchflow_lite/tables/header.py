@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import statistics
 from collections import Counter, deque
@@ -17,12 +16,19 @@ from batchflow_lite.tables.row_readers import SAMPLE_ROWS, Row
 
 #: Starts the name of a column that has none, as in pandas.
 UNNAMED = "Unnamed: "
+_MAX_COMMENTS = 1000
 _is_value = re.compile(f"{NUMBER_LIKE}|{DATE}").match
 
 
 def read_header(rows: Iterator[Row], path: Path, options: ReadOptions, notes: list[str]) -> tuple[list[str], int]:
     """The columns' names, and the number of the first row that may hold data."""
-    sample = itertools.islice(data_rows(rows, options), SAMPLE_ROWS)
+    sample: list[Row] = []
+    comments = 0
+    for row in data_rows(rows, options):
+        sample.append(row)
+        comments += str(row[1][0]).startswith("#") and comments < _MAX_COMMENTS
+        if len(sample) >= SAMPLE_ROWS + comments:
+            break
     start = [(number, ["NA" if each is None else str(each).strip() for each in cells]) for number, cells in sample]
     if not start:
         raise TableError(f"{path} is empty.")
@@ -68,7 +74,7 @@ def _count_titles(start: list[Row], path: Path, options: ReadOptions) -> int:
     if options.header is not None:
         return first
     for place in range(first, len(rows) - 1):
-        is_sparse = filled[place] == 1 < usual - (not rows[place][0]) or 2 * filled[place] <= usual
+        is_sparse = filled[place] == 1 < usual - (not rows[place][0]) or 2 < usual >= 2 * filled[place]
         is_set_apart = any(
             start[row + 1][0] > start[row][0] + 1 and heads(row + 1)
             for row in range(place, min(first + 10, len(rows) - 1))

@@ -43,6 +43,8 @@ class SourceTable:
     errors: dict[str, str]
     #: For the columns that were parsed from text.
     formats: dict[str, ColumnFormat]
+    #: The columns whose decimal mark was given, or is shown by their own values.
+    _proven: list[str]
     _sources: list[str]
     _runs: np.ndarray
     _files: tuple[list[Path], list[tuple[int, int]], ReadOptions] | None
@@ -60,7 +62,8 @@ class SourceTable:
         own, source = self.formats.get(name), self.columns.get(name)
         if values is not source and not (isinstance(source, np.ndarray) and np.may_share_memory(values, source)):
             return None
-        differs = own is not None and (own.kind != form.kind or (own.decimal is None and form.decimal == ","))
+        has_other_marks = own and form.decimal and form.decimal != (own.decimal or ".")
+        differs = own is not None and (own.kind != form.kind or (name not in self._proven and has_other_marks))
         return self.spelling(name) if form.kind and (differs or name in self.errors) else None
 
     def spelling(self, name: str) -> Any:
@@ -95,7 +98,7 @@ def read_table(source: Any, options: ReadOptions) -> SourceTable:
             if isinstance(parts[0], pa.Array):
                 columns[key] = TextColumn(parts, options.column_format, about["exact"].get(key))
             else:
-                columns[key] = parts[0] if paths and len(parts) == 1 else join_rows(parts)
+                columns[key] = parts[0] if paths and len(parts) == 1 else _join(parts)
     runs, errors = np.array(columns.pop(_RUNS)), about["errors"]
     if not len(runs):
         raise TableError(f"Every row of {name} has a missing value in the `dropna` columns.")
@@ -106,7 +109,7 @@ def read_table(source: Any, options: ReadOptions) -> SourceTable:
         for key, form in about["formats"].items()
     }
     files = None if paths is None else ([path.absolute() for path in paths], stamp_of(paths), options)
-    return SourceTable(columns, name, about["notes"], errors, formats, sources, runs, files)
+    return SourceTable(columns, name, about["notes"], errors, formats, about["proven"], sources, runs, files)
 
 
 def _read(
@@ -167,9 +170,19 @@ def _read(
         "notes": [*dict.fromkeys(reader.notes), *filter(None, (each.note(options) for each in readable.values()))],
         "errors": errors,
         "formats": {key: each.form for key, each in readable.items() if key in untyped},
+        "proven": [key for key, each in readable.items() if options.column_format.decimal or each.proven_decimal],
         "exact": {key: each.exact.__name__ for key, each in readable.items() if each.exact},
     }
     return about, _convert(kept or read(), readable, required, options, sources)
+
+
+def _join(parts: list[np.ndarray]) -> Any:
+    """In Arrow's memory, which has just had the text and costs no page faults."""
+    if parts[0].dtype.kind not in "fiu" or any(part.ndim > 1 for part in parts):
+        return join_rows(parts)
+    return np.concatenate(
+        parts, out=np.frombuffer(pa.allocate_buffer(sum(part.nbytes for part in parts)), parts[0].dtype)
+    )
 
 
 def _spell(column: Any, options: ReadOptions) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import mmap
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from batchflow_lite.tables.options import ReadOptions
 #: A row's number, as a spreadsheet or an editor shows it, and its cells.
 Row = tuple[int, list[Any]]
 
-SAMPLE_ROWS = 200
+SAMPLE_ROWS = 100
 _INSIDE_QUOTES = r'(?:[^"]|"")*+'
 _QUOTED = re.compile(f'"{_INSIDE_QUOTES}"')
 _TSV_LINE = re.compile(rf'(?:(?: *{_QUOTED.pattern} *|[^"\t]*)(?:\t|\r?$))*+\s*')
@@ -53,11 +54,12 @@ def text_lines(path: Path, options: ReadOptions) -> Iterator[tuple[int, str]]:
 
 def find_dialect(path: Path, fmt: str, options: ReadOptions) -> Dialect:
     every = (line for _, line in text_lines(path, options) if line.strip())
-    lines = list(itertools.islice(every, SAMPLE_ROWS))
+    first = list(itertools.islice(every, 1))
+    lines = first + list(itertools.islice(itertools.dropwhile(lambda line: line[0] == "#", every), SAMPLE_ROWS))
     stated = re.match(r'"?sep=(.)', lines[0]) if lines else None
     lines = [line for line in lines[bool(stated) :] if line[0] != "#"] or lines or [""]
     delimiter = options.delimiter or (stated[1] if stated else _find_delimiter(lines, path, fmt, options))
-    tabs = Counter(line.count("\t") for line in lines).most_common(1)[0][0]
+    tabs = max(lines[0].count("\t"), statistics.mode(line.count("\t") for line in lines))
     if delimiter == "\t" and tabs and _may_hold_quotes(path):
         # Quotes are text if they break the rules of quoting, and each line is a whole row without them.
         has_stray = is_ragged = False
@@ -130,7 +132,10 @@ def csv_rows(path: Path, dialect: Dialect, options: ReadOptions, start: int = 1)
             if not match[3]:
                 break
             position = match.end()
-        yield number, [None] if cells == [""] else cells  # a lone "" is a missing value, and no blank line
+        yield (
+            number,
+            [None] if cells == [""] and line.strip() else cells,
+        )  # a lone "" is a missing value, and no blank line
 
 
 def _until(closing: re.Pattern[str], lines: Iterable[tuple[int, str]]) -> Iterator[str]:

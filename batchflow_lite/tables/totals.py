@@ -17,8 +17,7 @@ from batchflow_lite.tables.chunks import Chunk
 
 _LABEL = "((grand|sub)[ -]?)?(totals?|sum|summe|gesamt)"
 TOTAL = rf"(?i)^\s*({_LABEL}|average|mean)\W*$"
-#: Searching bytes for these is much faster than matching each cell.
-_TRACES = (b"otal", b"OTAL", b"Sum", b"SUM", b"esamt")
+_FEW_ROWS = 10_000
 _MAX_LABELS_TRIED = 20
 
 
@@ -34,7 +33,7 @@ class TotalsCheck:
         numbers = {name: each for name, each in columns.items() if isinstance(each, np.ndarray)}
         numbers = {name: each for name, each in numbers.items() if each.dtype.kind in "fiu" and each.ndim == 1}
         for labels in [each for each in chunk.columns.values() if each.type == pa.string()][:2]:
-            if any(map(buffers_of(labels)[1].tobytes().__contains__, _TRACES)):
+            if len(labels) < _FEW_ROWS or _mentions_total(buffers_of(labels)[1]):
                 self._check_labelled(chunk, labels, numbers)
         for name, values in numbers.items():
             self._sums[name] += float(total if np.isfinite(total := values.sum()) else np.nansum(values))
@@ -73,6 +72,13 @@ class TotalsCheck:
                 f"{chunk.source}, row {chunk.rows[-1]}: {filled[:12]} looks like a row of totals or a note, not data. "
                 "Give skip_footer=1 to leave it out, or skip_footer=0 to keep it."
             )
+
+
+def _mentions_total(content: np.ndarray) -> bool:
+    """Whether "total" is among these bytes, in any case. It is ten times as fast as matching each cell."""
+    tota, otal, lower_case = np.frombuffer(b"totaotal    ", np.uint32)
+    fours = (part[: len(part) // 4 * 4].view(np.uint32) | lower_case for part in (content, content[2:]))
+    return any((each == tota).any() or (each == otal).any() for each in fours)
 
 
 def _is_close(first: float, second: float) -> bool:

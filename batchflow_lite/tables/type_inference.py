@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from batchflow_lite.errors import TableError
 from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.tables import cells as patterns
-from batchflow_lite.tables.cells import DATE_ORDERS, Cells, as_text, is_long, is_text, sample_of, to_numpy
+from batchflow_lite.tables.cells import DATE_ORDERS, DTYPES, Cells, as_text, is_long, is_text, sample_of, to_numpy
 from batchflow_lite.tables.chunks import Chunk
 from batchflow_lite.tables.options import ReadOptions
 from batchflow_lite.tables.row_readers import SAMPLE_ROWS
@@ -40,7 +40,8 @@ class ColumnType:
         self.dtype = np.dtype(object)
         #: For numbers that no NumPy type holds, the Python type that does.
         self.exact: type | None = None
-        self._dtypes: set[np.dtype] = set()
+        #: NumPy's type for each of Arrow's that the chunks came with.
+        self._dtypes: dict[Any, np.dtype] = {}
         self._examples: dict[str, tuple[str, int, str]] = {}
         self._first_row = 0
         #: The first few different values that are not numbers, and the currency signs.
@@ -50,7 +51,7 @@ class ColumnType:
     @property
     def is_mixed(self) -> bool:
         """Whether some chunks came as text and others with a type, or with types that do not go together."""
-        kinds = {"f" if each.kind in "iu" else each.kind for each in self._dtypes}
+        kinds = {"f" if each.kind in "iu" else each.kind for each in self._dtypes.values()}
         return len(kinds) + bool(self.counts["text"] or self.counts["spelt"]) > 1
 
     def add(self, column: Any, chunk: Chunk) -> None:
@@ -88,7 +89,9 @@ class ColumnType:
             self.exact = (Decimal if kind.scale > 0 else int) if is_exact or is_long(column) else self.exact
         elif pa.types.is_integer(kind) and chunk.delimiter is None:
             self.counts["long"] += is_long(column)
-        self._dtypes.add(np.dtype(object) if pa.types.is_nested(kind) else _from_arrow(column[:0]).dtype)
+        if kind not in self._dtypes:
+            self._dtypes[kind] = np.dtype(object) if pa.types.is_nested(kind) else _from_arrow(column[:0]).dtype
+        self.counts["number in the first row"] += bool(chunk.rows[0] == self._first_row and column[0].is_valid)
 
     def _add_text(self, cells: Cells, chunk: Chunk) -> None:
         marks = self.form.decimal or ".,"
@@ -133,6 +136,7 @@ class ColumnType:
             kinds["two dates"] = filled & (dates["day first"] != dates["month first"])
         else:
             kinds |= {f"not {order}": filled for order in DATE_ORDERS}
+        self.counts["number in the first row"] += bool(chunk.rows[0] == self._first_row and is_number[0])
         rows_of_each = np.bincount(cells.codes)
         for kind, chosen in kinds.items():
             self.counts[kind] += int(rows_of_each[chosen].sum())
@@ -152,20 +156,21 @@ class ColumnType:
     def settle(self, rows: int, others: list[ColumnType], delimiter: str | None) -> None:
         """Choose the type, in a table of so many rows."""
         counts, has_gaps = self.counts, self.counts["filled"] < rows
+        kind: str
         if self._dtypes:
-            dtype = np.result_type(*self._dtypes)
+            dtype = np.result_type(*self._dtypes.values())
             if counts["long"] and (has_gaps or dtype.kind == "f"):
                 self.exact = Decimal if dtype.kind == "f" else int
             kind, self.form = dtype.kind, self.form._replace(decimal=self.form.decimal or self.proven_decimal)
         else:
             kind = self._guess() if self.stated is None else self.stated.kind
             if kind in "fiu":
-                kind = self._settle_numbers(has_gaps, others if delimiter else [], delimiter)
+                kind = self._settle_numbers(has_gaps, others, delimiter)
             elif kind == "M":
                 self.form = self.form._replace(date_order=self._date_order())
             elif kind == "b" and counts["not truth"]:
                 raise self._problem("not truth", "is neither true nor false.")
-            dtype = np.dtype({"f": float, "i": np.int64, "M": "datetime64[us]", "b": bool}.get(kind, object))
+            dtype = DTYPES.get(kind, DTYPES["O"])
         if self.stated is not None:
             dtype, self.exact = self.stated, self.exact if has_gaps and self.stated.kind in "iu" else None
         self.dtype = np.dtype(object if self.exact else float if has_gaps and dtype.kind in "iub" else dtype)
@@ -223,13 +228,15 @@ class ColumnType:
     def _settle_numbers(self, has_gaps: bool, others: list[ColumnType], delimiter: str | None) -> str:
         counts, form = self.counts, self.form
         if counts["not number"]:
-            raise self._stray_problem()
+            raise self._stray_problem(others)
         signs = "".join(sorted(self._signs - set(form.strip)))
         if signs and (len(self._signs) > 1 or counts["currency"] < counts["filled"]):
             raise self._problem("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
         if counts["not ."] and counts["not ,"]:
             raise self._problem("not .", f"has other marks than {self._examples['not ,'][2]!r}. Make them alike.")
-        decimal = form.decimal or self.proven_decimal or self._decimal_by_context(others, delimiter)
+        decimal = (
+            form.decimal or self.proven_decimal or self._decimal_by_context(others if delimiter else [], delimiter)
+        )
         self.form = form._replace(decimal=decimal, strip=form.strip + signs)
         fraction = f"fraction {decimal or '.'}"
         if self.stated is not None and self.stated.kind in "iu" and counts[fraction]:
@@ -258,16 +265,19 @@ class ColumnType:
         advice = f"Give thousands={mark!r} if it groups thousands, or decimal={mark!r} if it starts a fraction."
         raise self._problem("two ways", f"can be read in two ways. {advice}")
 
-    def _stray_problem(self) -> TableError:
-        _, row, value = self._examples["not number"]
+    def _stray_problem(self, others: list[ColumnType]) -> TableError:
+        source, row, value = self._examples["not number"]
         skip, words = f"skip_rows=[{row}]", list(self._words)
         if value.endswith("%") and re.match(patterns.NUMBER_LIKE, value):
             return self._problem(
                 "not number", f"is not a number. Give strip={self.form.strip + '%'!r} to keep it in percent."
             )
         if value == self.name or re.match(TOTAL, value):
-            return RowError(self._problem("not number", f"starts a row that is not data. Give {skip}."))
-        if row == self._first_row and self.counts["not number"] == 1 and re.match(r"\W*[^\W\d]|%", value):
+            return RowError(
+                f"{source}, row {row}: {value!r} marks a header or a total, which is not data. Give {skip}."
+            )
+        is_unit = row == self._first_row and self.counts["not number"] == 1 and re.match(r"\W*[^\W\d]|%", value)
+        if is_unit and not any(each.counts["number in the first row"] for each in others):
             advice = f"If this row holds units, give {skip}; if it is the header, skip={row - 1}; or missing={words}."
             return RowError(self._problem("not number", f"is not a number. {advice}"))
         advice = f"Fix it, count it as missing with missing={words}" if len(words) <= MAX_STRAY_WORDS else "Fix it"
@@ -305,7 +315,9 @@ def _from_arrow(column: Any) -> np.ndarray:
         items, lengths = _from_arrow(column.flatten()), to_numpy(pc.list_value_length(column).fill_null(0))
         if not column.null_count and len(set(lengths.tolist())) == 1:
             return items.reshape(len(column), lengths[0], *items.shape[1:])
-        rows = [stack_items(each) if each.dtype == object else each for each in np.split(items, lengths.cumsum()[:-1])]
+        rows = [
+            stack_items(list(each)) if each.dtype == object else each for each in np.split(items, lengths.cumsum()[:-1])
+        ]
         return np.where(to_numpy(column.is_null()), None, as_objects(rows))  # type: ignore[call-overload, no-any-return]
     if pa.types.is_decimal(kind):
         column = as_text(column).cast(pa.float64())  # a direct cast may miss the nearest float

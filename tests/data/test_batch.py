@@ -85,3 +85,9 @@ def test_an_override_of_an_action_is_an_action():
             return self
 
     assert Dataset(1, Child).p.mark().next_batch(1).marked
+
+
+def test_data_holds_the_parts_of_a_source_that_no_component_names():
+    left, right = np.arange(6), np.arange(6) * 10
+    assert Dataset(6, preloaded=(left, right)).next_batch(3).data[1].tolist() == [0, 10, 20]
+    assert Dataset(6, preloaded={"a": left, "b": right}).next_batch(3).data["b"].tolist() == [0, 10, 20]

@@ -41,9 +41,9 @@ def test_the_default_order_is_random_but_fixed():
     assert not np.array_equal(test, Dataset(100).split(shuffle=1).test.indices)
 
 
-def test_without_shuffling_the_rows_are_batchflows():
+def test_without_shuffling_training_comes_first_and_the_test_last():
     found = parts(Dataset(10).split([0.5, 0.3, 0.2], shuffle=False))
-    assert [each.tolist() for each in found] == [[5, 6, 7, 8, 9], [2, 3, 4], [0, 1]]
+    assert [each.tolist() for each in found] == [[0, 1, 2, 3, 4], [7, 8, 9], [5, 6]]
 
 
 def test_a_new_split_leaves_no_stale_part():

@@ -1,3 +1,7 @@
+import struct
+import zlib
+
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -150,3 +154,59 @@ def test_values_on_no_known_scale_need_the_raw_mode(tmp_path):
     with pytest.raises(FileFormatError, match="mode='raw'"):
         read(path)
     np.testing.assert_equal(read(path, mode="raw"), ROWS)
+
+
+def grey_png(bits, packed_row, width):
+    parts = b"IHDR" + struct.pack(">IIBBBBB", width, 1, bits, 0, 0, 0, 0), b"IDAT" + zlib.compress(b"\0" + packed_row)
+    chunks = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in (*parts, b"IEND")
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "labels"),
+    [
+        ("a.png", grey_png(2, b"\x1b", 4), [0, 1, 2, 3]),
+        ("a.png", grey_png(4, b"\x1e", 2), [1, 14]),
+        ("a.pgm", b"P5 3 1 20\n\x00\x07\x14", [0, 7, 20]),
+        ("a.pgm", b"P2 2 1 1000\n3 999\n", [3, 999]),
+        ("a.pgm", b"P5 1 1 65535\n\x01\x02", [258]),
+        ("a.ppm", b"P6 1 1 5\n\x01\x02\x05", [1, 2, 5]),
+        ("a.ppm", b"P6 1 1 1000\n\x00\x01\x00\x02\x01\x00", [1, 2, 256]),
+        ("a.png", cv2.imencode(".png", np.array([[[3, 2, 300]]], np.uint16))[1].tobytes(), [300, 2, 3]),
+    ],
+    ids=range(8),
+)
+def test_a_mask_has_the_labels_that_its_file_stores(tmp_path, name, content, labels):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name, dst="masks").ravel().tolist() == labels
+
+
+@pytest.mark.parametrize("ext", ["png", "gif", "bmp", "tif", "pgm", "jpg", "webp"])
+@pytest.mark.parametrize("channels", [(), (2,), (3,), (4,)])
+@pytest.mark.parametrize("top", [200, 60_000])
+def test_a_dumped_mask_comes_back_or_is_refused(tmp_path, ext, channels, top):
+    masks = np.random.default_rng(0).choice([0, 3, 9, top], (1, 5, 6, *channels))
+    dump = Dataset.from_arrays(batch_class=ImagesBatch, masks=masks).p.dump(tmp_path, "image", "masks", ext=ext)
+    try:
+        dump.run(1)
+    except ValueError:
+        assert ext != "png" or (top > 255 and channels)
+    else:
+        np.testing.assert_array_equal(read(tmp_path, dst="masks"), masks[0])
+
+
+def test_a_gif_whose_grey_levels_were_renumbered_is_refused_as_a_mask(tmp_path):
+    labels = np.array([[0, 4], [9, 200]], np.uint8)
+    path = saved(tmp_path / "a.gif", labels, optimize=True)
+    with pytest.raises(FileFormatError, match="mode='grey'"):
+        read(path, dst="masks")
+    np.testing.assert_array_equal(read(path, dst="masks", mode="grey")[..., 0], labels)
+
+
+def test_one_of_several_pages_must_be_chosen(tmp_path):
+    path = saved(tmp_path / "a.tif", PICTURE, save_all=True, append_images=[Image.fromarray(255 - PICTURE)])
+    with pytest.raises(FileFormatError, match="2 frames.*frame="):
+        read(path)
+    np.testing.assert_array_equal(read(path, frame=1), 255 - PICTURE)

@@ -318,3 +318,37 @@ def test_weights_of_version_1_load(write, data):
         write("weights: best.w\n  destination", f"weights: {ROOT / 'tests/files/version_1.weights'}\n  destination")
     )
     assert_close(job.evaluate()["result"]["y"][:, 0], data["y"], 1e-3)
+
+
+def test_the_last_weights_of_another_model_are_kept(write):
+    only_last = (
+        "weights: best.w\n  log: log\nvalidate:\n  data:\n    - pickle: data.pkl\n  weights: best.w",
+        "weights: {last: last.w}",
+    )
+    Job(write(*only_last), quiet=True).train()
+    kept = Path("last.w").read_bytes()
+    with pytest.raises(SpecError, match="last weights at last.w are of another model"):
+        Job(write(*only_last, "dense: 1", "dense: [4, 1]"), quiet=True).train()
+    assert Path("last.w").read_bytes() == kept
+
+
+def test_a_json_destination_holds_json_and_can_be_written_again(write):
+    job = Job(write("out.pkl", "out.json"), quiet=True)
+    job.train()
+    job.evaluate()
+    result = job.evaluate()["result"]["y"]
+    assert json.loads(Path("out.json").read_text())["result"]["y"] == result.tolist()
+
+
+def test_concatenated_directions_share_the_size_and_train_on_nested_json(write):
+    rows = np.eye(3, dtype=int)[np.random.default_rng(0).integers(3, size=(20, 4))]
+    Path("a.jsonl").write_text("".join(json.dumps({"x": row, "y": row[0] * 2}) + "\n" for row in rows.tolist()))
+    text = """
+    model: [input: x, recurrent: {size: 6, sequence: no, bidirectional: yes, merge: concat}, output: y]
+    loss: [{target: y, name: mean_squared_error}]
+    train: {data: [jsonl: a.jsonl], epochs: 2}
+    """
+    job = Job(write(text=text), seed=0, quiet=True)
+    first, second = job.train()["training_loss_total"]
+    assert second < first
+    assert job.model.model.output["y"].shape == (None, 6)

@@ -2,16 +2,19 @@
 
 import datetime
 import json
+import pickle
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from batchflow_lite import B, Batch, Dataset, TableError
-from batchflow_lite.tables import chunks, reading
+from batchflow_lite.tables import columns, csv_blocks, reading
 from tests.support import assert_same
 
 HEADER = ["model", "price", "Fuel Type", "size", "sold"]
@@ -98,10 +101,28 @@ def day_first(cell):
     return "/".join(cell.split("-")[::-1])
 
 
-MENDED = {
-    "title": ("Cars, 2024\n\n" + text(), "row 1.*title.*skip=2", {"skip": 2}),
-    "padded title": ("Cars,,,,\n,,,,\n" + text(), "title.*skip=2", {"skip": 2}),
-    "title over semicolons": ("Cars, all of them\n" + text(separator=";"), "title.*skip=1", {"skip": 1}),
+ONE_READING = {
+    "title": ("Cars, 2024\n\n" + text(), "skipped row 1, 'Cars 2024'"),
+    "padded title": ("Cars,,,,\n,,,,\n" + text(), "skipped row 1"),
+    "title over semicolons": ("Cars, all of them\n" + text(separator=";"), "skipped row 1"),
+    "export details": ("Exported,today\nBy,the office\nRows,5\n\n" + text(), "skipped row 3"),
+    "many comments": ("# a, b, c, d, e\n" * 300 + text(), "skipped row 300"),
+    "sep line": ("sep=|\n" + text(separator="|"), "sep="),
+    "decimal commas": (text(separator=";", size=comma), "'size' has a decimal comma"),
+    "thousands commas": (text(price=grouped(",")), "'price' has commas between thousands"),
+    "currency": (text(price=lambda cell: f"£{int(cell):,}"), "is in £"),
+    "thousands spaces": (text(price=grouped("\u202f")), ""),
+}
+
+
+@pytest.mark.parametrize(("content", "note"), ONE_READING.values(), ids=ONE_READING)
+def test_a_file_with_one_reading_needs_no_option_and_says_what_was_inferred(read, content, note):
+    dataset = read(content)
+    assert_clean(dataset)
+    assert note in " ".join(dataset.table.notes)
+
+
+FIXED = {
     "no header": (text(header=None), r"looks like data.*header=\[", {"header": HEADER}),
     "units": (
         text([["", "GBP", "", "litres", ""], *ROWS]),
@@ -112,15 +133,19 @@ MENDED = {
     "totals with no label": (text([*ROWS, ["", "54550", "", "", ""]]), "row 7.*skip_footer=1", {"skip_footer": 1}),
     "note": (text() + "Source: a survey\n", "row 7.*skip_footer=", {"skip_footer": 1}),
     "padded note": (text() + "Source: a survey,,,,\n", "row 7.*skip_footer=1", {"skip_footer": 1}),
-    "decimal commas": (text(separator=";", size=comma), "'size', row 2: '1,5'.*decimal=','", {"decimal": ","}),
-    "thousands commas": (text(price=grouped(",")), "'price', row 2: '12,990'.*thousands=','", {"thousands": ","}),
-    "thousands spaces": (text(price=grouped("\u202f")), "'price', row 2.*thousands=", {"thousands": " "}),
+    "a header again": (text([*ROWS[:2], HEADER, *ROWS[2:]]), r"row 4.*skip_rows=\[4\]", {"skip_rows": [4]}),
+    "a total in the middle": (
+        text([*ROWS[:2], ["Subtotal", "13940", "", "3.5", ""], *ROWS[2:]]),
+        r"row 4: 'Subtotal'.*skip_rows=\[4\]",
+        {"skip_rows": [4]},
+    ),
+    "percent": (text(size=lambda cell: cell + "%"), "'1.5%'.*strip='%'", {"strip": "%"}),
     "thousands dots": (
         text(separator=";", price=grouped("."), size=comma),
         "'price', row 2: '12.990' can be read in two ways.*thousands='.'",
         {"thousands": ".", "decimal": ","},
     ),
-    "currency": (text(price=lambda cell: f"£{int(cell):,}"), "'£12,990'.*strip='£'", {"strip": "£", "thousands": ","}),
+    "one currency sign": (text().replace("8400", "£8400"), "'£8400'.*strip='£'", {"strip": "£"}),
     "Windows encoding": (text().encode("cp1252"), "not UTF-8.*encoding='cp1252'", {"encoding": "cp1252"}),
     "UTF-16": (text().encode("utf-16"), "encoding='utf-16'", {"encoding": "utf-16"}),
     "ambiguous dates": (text(sold=day_first), "'sold', row 2: '02/01/2024'.*date_format=", {"date_format": "%d/%m/%Y"}),
@@ -128,17 +153,31 @@ MENDED = {
 }
 
 
-@pytest.mark.parametrize(("content", "message", "remedy"), MENDED.values(), ids=MENDED)
-def test_an_error_names_the_cause_and_the_option_that_mends_it(read, content, message, remedy):
+@pytest.mark.parametrize(("content", "message", "remedy"), FIXED.values(), ids=FIXED)
+def test_an_error_names_the_cause_and_the_option_that_fixes_it(read, content, message, remedy):
     with pytest.raises(TableError, match=f"cars.csv.*{message}"):
-        read(content)
+        columns_of(read(content))
     assert_clean(read(content, **remedy))
 
 
-@pytest.mark.parametrize("options", [{"decimal": ","}, {"columns": ["price"]}])
-def test_a_dot_beside_decimal_commas_is_never_a_decimal_point(read, options):
-    with pytest.raises(TableError, match="'12.990'.*thousands='.'"):
-        read("price;size\n12.990;1,5\n25.125;2\n", **options)
+@pytest.mark.parametrize("content", ["price;size\n12.990;1,5\n25.125;2\n", 'price,size\n"12,990",1\n"25,125",2\n'])
+def test_either_answer_to_a_number_with_two_readings_works(read, content):
+    mark = content[content.index("990") - 1]
+    with pytest.raises(TableError, match=f"two ways.*thousands='{mark}'.*decimal='{mark}'"):
+        read(content, columns="price")
+    assert read(content, thousands=mark).price.tolist() == [12990, 25125]
+    assert read(content, decimal=mark).price.tolist() == [12.99, 25.125]
+
+
+def test_a_fault_in_one_column_stops_only_those_who_read_it(read):
+    dataset = read(text().replace("8400", "sold"))
+    batch = pickle.loads(pickle.dumps(dataset.next_batch(5)))
+    assert_same(batch.sold, CLEAN["sold"])
+    assert "unreadable: price" in repr(dataset)
+    assert "is not a number" in dataset._repr_html_()
+    assert "Golf" in batch._repr_html_()
+    with pytest.raises(TableError, match="column 'price', row 5"):
+        _ = batch.price
 
 
 @pytest.mark.parametrize(
@@ -158,7 +197,7 @@ def test_a_dot_beside_decimal_commas_is_never_a_decimal_point(read, options):
 )
 def test_a_bad_file_is_refused_with_its_place(read, content, message):
     with pytest.raises(TableError, match=message):
-        read(content)
+        columns_of(read(content))
 
 
 @pytest.mark.parametrize(
@@ -176,6 +215,17 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
         (["007", "8"], {"types": {"x": int}}, [7, 8]),
         (["13/01/2024", "02/01/2024"], {}, [datetime.datetime(2024, 1, 13), datetime.datetime(2024, 1, 2)]),
         (["2 Jan 2024", '"March 3, 2024"'], {}, [datetime.datetime(2024, 1, 2), datetime.datetime(2024, 3, 3)]),
+        (['"1,200.50"', "3"], {}, [1200.5, 3.0]),
+        (['"1,200,300"', '"4,500"'], {}, [1200300, 4500]),
+        (['"1.200,5"', "4.500"], {}, [1200.5, 4500.0]),
+        (["\uff11\uff12", "3"], {}, [12, 3]),
+        (["4711", "AB 12"], {}, ["4711", "AB 12"]),
+        (["None", "NA"], {}, ["None", "NA"]),
+        (["07.00.00", "23.00.00"], {}, ["07.00.00", "23.00.00"]),
+        (["9007199254740993", "", "1"], {}, ["9007199254740993", None, "1"]),
+        (["9007199254740993", "", "1"], {"types": {"x": int}}, [9007199254740993, None, 1]),
+        (["9007199254740993.25", "1.5"], {}, ["9007199254740993.25", "1.5"]),
+        (["13/01/2024 10:00:00.250"], {}, [datetime.datetime(2024, 1, 13, 10, 0, 0, 250000)]),
         (["2024-01-02T03:00:00+02:00"], {}, [datetime.datetime(2024, 1, 2, 1)]),
     ],
 )
@@ -200,12 +250,13 @@ def test_a_workbook_is_checked_as_a_csv_file_is(tmp_path):
     for row in [["Prices"], [], ["a", "b", "c"], [12.995, 1, 2], [950, 2, 3], [1, "about 52", 4]]:
         book.active.append(row)
     book.save(tmp_path / "a.xlsx")
-    with pytest.raises(TableError, match="skip=2"):
-        Dataset.from_table(tmp_path / "a.xlsx")
     with pytest.raises(TableError, match="column 'b', row 6: 'about 52'"):
-        Dataset.from_table(tmp_path / "a.xlsx", skip=2)
+        columns_of(Dataset.from_table(tmp_path / "a.xlsx"))
     assert Dataset.from_table(tmp_path / "a.xlsx", skip=2, columns="a").p.collect(B.a).tolist() == [12.995, 950, 1]
     book.create_sheet("Notes", 0).append(["Exported today"])
+    book.save(tmp_path / "a.xlsx")
+    assert Dataset.from_table(tmp_path / "a.xlsx").c.tolist() == [2, 3, 4]
+    book["Notes"].append(["rows", 3])
     book.save(tmp_path / "a.xlsx")
     with pytest.raises(TableError, match="several sheets.*sheet="):
         Dataset.from_table(tmp_path / "a.xlsx")
@@ -232,7 +283,7 @@ def test_a_glob_joins_files_by_column_name_and_remembers_each_rows_file(tmp_path
         Dataset.from_table(tmp_path / "*.tsv")
 
 
-def test_columns_and_rows_are_chosen_and_slips_are_named(read):
+def test_columns_and_rows_are_chosen_and_typos_are_named(read):
     assert read(text(), columns=["size", "price"], dropna="size").p.collect(B.price).tolist() == [
         12990,
         950,
@@ -246,11 +297,13 @@ def test_columns_and_rows_are_chosen_and_slips_are_named(read):
 
 
 def test_types_hold_across_chunks(read, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(csv_blocks, "block_bytes", lambda *args: 512)
     content = "a,b\n" + "1,\n" * 600
     assert_same(read(content + "2.5,x\n").p.collect((B.a, B.b), 601), ([1] * 600 + [2.5], [None] * 600 + ["x"]))
     with pytest.raises(TableError, match="row 602: 'x'"):
-        read(content + "x,\n")
+        read(content + "x,\n", columns="a")
+    codes = read("a,b\n" + "1.50,x\n" * 600 + "A1,x\nB2,x\nC3,x\n")
+    assert codes.a.tolist() == ["1.50"] * 600 + ["A1", "B2", "C3"]
 
 
 def test_a_large_table_is_converted_once_to_mapped_columns(read, tmp_path, monkeypatch):
@@ -283,7 +336,7 @@ def test_load_reads_a_file_once_by_row_or_by_id(tmp_path, monkeypatch):
 @pytest.mark.parametrize("cell", ["(5)", "5-", "<5", "#DIV/0!", "5 cc"])
 def test_no_remedy_would_strip_a_sign_that_means_something(read, cell):
     with pytest.raises(TableError, match="count it as missing") as caught:
-        read(f"a,b\n1,x\n2,x\n{cell},x\n")
+        read(f"a,b\n1,x\n2,x\n{cell},x\n", columns="a")
     assert "strip=" not in str(caught.value)
 
 
@@ -299,3 +352,62 @@ def test_pandas_own_types_become_text_and_a_number_may_mean_missing():
     frame = pd.DataFrame({"month": pd.period_range("2020-01", periods=2, freq="M"), "bin": pd.cut([1, 3], [0, 2, 4])})
     found = columns_of(Dataset.from_table(frame.assign(n=[-999, 2]), missing=[-999]))
     assert_same(found, {"month": ["2020-01", "2020-02"], "bin": ["(0, 2]", "(2, 4]"], "n": [np.nan, 2]})
+
+
+def test_a_cache_is_renewed_where_mapped_files_cannot_be_deleted(read, tmp_path, monkeypatch):
+    old = read(text(), cache=tmp_path / "cache")
+    (folder,) = (tmp_path / "cache").iterdir()
+    monkeypatch.setattr(columns.shutil, "rmtree", lambda *args, **kwargs: None)
+    assert len(read(text(ROWS[:2]), cache=tmp_path / "cache")) == 2
+    assert (folder / "1.values").read_bytes() == CLEAN["price"].tobytes()
+    assert_clean(old)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[2**62 + 1, None, -(2**62) - 3], [Decimal("0.123456789012345678901"), None, Decimal(2)], [10**25 + 1, None, 7]],
+)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_long_numbers_keep_every_digit_in_reading_and_writing(tmp_path, values, is_mapped):
+    column = pa.array(values, pa.decimal128(30) if values[0] > 2**63 else None)
+    pq.write_table(pa.table({"id": column, "n": [1, 2, 4]}), tmp_path / "in.parquet")
+    dataset = Dataset.from_table(tmp_path / "in.parquet", cache=tmp_path / "cache" if is_mapped else None)
+    assert dataset.id.tolist() == values
+    for fmt in ("csv", "jsonl", "parquet", "xlsx"):
+        dataset.p.dump(tmp_path / f"out.{fmt}").run(2)
+        found = Dataset.from_table(tmp_path / f"out.{fmt}", types={"id": str}).id
+        assert [each and Decimal(each) for each in found] == values
+
+
+def test_decimals_that_a_float_holds_become_floats():
+    column = pa.array([Decimal("19.99"), Decimal("0.07"), None], pa.decimal128(38, 18))
+    assert repr(Dataset.from_table(pa.table({"x": column})).x.tolist()) == "[19.99, 0.07, nan]"
+
+
+def test_the_folders_of_a_parquet_dataset_are_columns(tmp_path):
+    table = pa.table({"n": [1, 2, 3], "town": ["Le Mans", "Oslo", None], "month": [3, 12, 12]})
+    pq.write_to_dataset(table, tmp_path / "parts", partition_cols=["month", "town"])
+    found = Dataset.from_table(tmp_path / "parts")
+    order = found.n.argsort()
+    assert {name: getattr(found, name)[order].tolist() for name in found.columns} == table.to_pydict()
+
+
+def test_nested_lists_become_arrays(read):
+    cubes = np.arange(300 * 8).reshape(300, 2, 2, 2)
+    assert_same(read("".join(json.dumps({"x": each}) + "\n" for each in cubes.tolist()), "a.jsonl").x, cubes)
+    ragged = read('{"x": [[1, 2]]}\n{"x": [[3, 4], [5, 6]]}\n', "b.jsonl").x
+    assert [each.shape for each in ragged] == [(1, 2), (2, 2)]
+
+
+def test_json_values_may_change_their_kind_after_many_lines(read):
+    records = [{"n": 1, "id": 2**60 + 1, "late": None}] * 300 + [{"n": 0.5, "id": None, "late": "x", "new": True}]
+    found = read("\n".join(map(json.dumps, records)), "a.jsonl")
+    for name in ("n", "id", "late"):
+        assert getattr(found, name).tolist() == [each[name] for each in records]
+    assert found.new[-1] == 1
+
+
+def test_a_company_called_total_is_data_and_a_late_sum_is_not(read):
+    assert read("firm,sales\nBP,10\nShell,25\nTotal,31\nEni,4\n").sales.tolist() == [10, 25, 31, 4]
+    with pytest.raises(TableError, match="row 100002: 'GRAND TOTAL'"):
+        read("firm,sales\n" + "Acme Ltd,2\n" * 100_000 + "GRAND TOTAL,200000\n" + "Acme Ltd,3\n" * 20_000)

@@ -1,4 +1,5 @@
 import csv
+import json
 
 import numpy as np
 import openpyxl
@@ -65,3 +66,22 @@ def test_a_failed_run_leaves_the_earlier_file(tmp_path):
     with pytest.raises(TypeError, match="needs a run with an end"):
         pipeline.next_batch(2)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_json_lines_are_json_and_keep_their_shape(tmp_path):
+    Dataset.from_arrays(m=[[[1, np.nan], [3, 4]]], x=[-np.inf]).p.dump(tmp_path / "a.jsonl").run(1)
+    found = json.loads((tmp_path / "a.jsonl").read_text(), parse_constant=pytest.fail)
+    assert found == {"m": [[1, None], [3, 4]], "x": "-Infinity"}
+    assert Dataset.from_table(tmp_path / "a.jsonl").x.tolist() == [-np.inf]
+
+
+@pytest.mark.parametrize("fmt", READERS)
+def test_floats_keep_every_digit(tmp_path, fmt):
+    x = np.random.default_rng(0).normal(size=50)
+    Dataset.from_arrays(x=x).p.dump(tmp_path / f"a.{fmt}").run(20)
+    assert Dataset.from_table(tmp_path / f"a.{fmt}").x.tolist() == x.tolist()
+
+
+def test_a_long_ragged_row_is_written_whole(tmp_path):
+    Dataset.from_arrays(x=[np.arange(2000), np.arange(3)]).p.dump(tmp_path / "a.csv").run(2)
+    assert json.loads(pd.read_csv(tmp_path / "a.csv").x[0]) == list(range(2000))

@@ -63,3 +63,9 @@ def test_mismatched_and_missing_values_are_refused():
         RegressionMetrics(np.ones(3), np.ones((3, 3)))
     with pytest.raises(ValueError, match="Row 1 of the batch has the prediction nan"):
         RegressionMetrics([1, 2], [1, np.nan])
+
+
+def test_agg_chooses_between_each_output_and_their_mean():
+    metrics = RegressionMetrics([[0, 0], [0, 0]], [[1, 4], [3, 8]], multi=True)
+    assert metrics.evaluate("mae", agg=None).tolist() == metrics.evaluate("mae").tolist() == [2, 6]
+    assert metrics.evaluate(["mae"], agg="mean") == {"mae": 4}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from batchflow_lite import Dataset, TableError
-from batchflow_lite.tables import blocks, chunks, survey
+from batchflow_lite.tables import chunks, csv_blocks
 
 NUMBERS = ["0", "7", "-12", "950", "0.5", "-0.250", "3.25", "1e-3", "+4", "", "10", "1000"]
 ODDITIES = [
@@ -23,15 +23,17 @@ ODDITIES = [
     "2020-01-02",
 ]
 TEXTS = ["Ely", '"a,b"', '"say ""hi"""', "é", ""]
-ODD_TEXTS = [' "a,b"', '"two\nlines"', '5" disk', '"open', "a\rb", "a,b"]
+ODD_TEXTS = [' "a,b"', '"two\nlines"', '5" disk', '"open', "a\rb", "a,b", '"a" b', "x\n", "x,1\n,,\n2,y"]
 
 
 def outcome(path):
     try:
-        table = Dataset.from_table(path).table
+        dataset = Dataset.from_table(path)
     except TableError as error:
         return str(error)
-    return table.places.tolist(), {name: (each.dtype, list(map(str, each))) for name, each in table.columns.items()}
+    table = dataset.table
+    values = {name: repr(getattr(dataset, name).tolist()) for name in table.columns if name not in table.errors}
+    return [table.locate(row) for row in range(len(dataset))], table.errors, values
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -44,8 +46,8 @@ def test_generated_files(seed, tmp_path, monkeypatch):
             rows[random.integers(40)][column] = random.choice(odd)
     lines = ["a,b,c", *map(",".join, rows), *[""] * random.integers(3)]
     path.write_bytes(random.choice(["\n", "\r\n"]).join(lines).encode())
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 128)
+    monkeypatch.setattr(csv_blocks, "block_bytes", lambda *args: 128)
     fast = outcome(path)
-    monkeypatch.setattr(chunks, "plain_blocks", lambda *args: [None])
-    monkeypatch.setattr(survey, "plain_numbers", lambda *args: None)
+    monkeypatch.setattr(chunks, "read_blocks", lambda path, dialect, names, line, cast: [line])
+    monkeypatch.setattr(chunks, "cast_if_plain", lambda column, form: column)
     assert fast == outcome(path)
