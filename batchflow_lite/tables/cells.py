@@ -148,7 +148,7 @@ def parse_as(values: np.ndarray, form: ColumnFormat) -> np.ndarray:
     if values.dtype.kind not in "OU" or values.ndim != 1:
         return values
     cells = Cells(pa.array([each if isinstance(each, str) else "" for each in values.tolist()], pa.string()), form)
-    parsed = cells.convert(DTYPES[form.kind])
+    parsed = cells.convert(DTYPES[form.kind if form.kind in ("f", "M") else "O"])
     fits = ~are_missing(parsed)
     if form.kind == "f":
         signs = [set(re.findall(CURRENCY, each)) for each in cells.values.to_pylist()]

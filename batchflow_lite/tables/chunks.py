@@ -177,7 +177,10 @@ class FileReader:
         """Python's values with their type if they share one, and otherwise as text."""
         kinds = set(map(type, values)) - {type(None)}
         if kinds == {str}:
-            return pa.array(values, pa.string())
+            try:
+                return pa.array(values, pa.string())
+            except UnicodeError as error:  # JSON can spell half a character
+                raise TableError(f"{path}, column {name!r}: {error}") from error
         values = [None if each == "" else each for each in values]
         kinds = set(map(type, values)) - {type(None)}
         try:

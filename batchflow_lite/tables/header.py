@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 import statistics
 from collections import Counter, deque
@@ -41,7 +43,7 @@ def read_header(rows: Iterator[Row], path: Path, options: ReadOptions, notes: li
     elif options.header is None and _is_header(names, [cells for _, cells in data]) is False:
         raise TableError(
             f"{path}, row {number}: this looks like data, not the names of the columns. "
-            "Give the names with header=[...], or header=True if these are they."
+            f"Give the names with header=[...], header=True if these are they, or skip={number} if this is a title."
         )
     elif not names[0] and "index" not in names and any(cells[0] for _, cells in data):  # as pandas writes it
         names[0] = "index"
@@ -54,64 +56,60 @@ def read_header(rows: Iterator[Row], path: Path, options: ReadOptions, notes: li
 
 def _count_titles(start: list[Row], path: Path, options: ReadOptions) -> int:
     """How many rows lie above the header: Excel's `sep=` line, comments, and titles."""
-    rows = [cells for _, cells in start]
+    numbers, rows = [number for number, _ in start], [cells for _, cells in start]
     filled = [sum(map(bool, cells)) for cells in rows]
     body = [place for place, cells in enumerate(rows) if not cells[0].startswith(("#", "sep="))] or [0]
-    width, usual = (
-        statistics.median_high(each[place] for place in body[-(len(body) // 2 + 1) :])
-        for each in (list(map(len, rows)), filled)
-    )
+    width = statistics.median_high(len(rows[place]) for place in body[len(body) // 2 :])
+    usual = statistics.median_high(filled[place] for place in body[len(body) // 2 :])
 
+    @functools.cache
     def heads(place: int) -> bool | None:
         return _is_header(rows[place], rows[place + 1 :])
 
+    def follows_gap(place: int) -> bool:
+        return numbers[place] > numbers[place - 1] + 1
+
     first = 1 if rows[0][0].startswith("sep=") and len(rows) > 1 else 0
     while options.header is not True and first < body[0]:
-        is_alone = not rows[first + 1][0].startswith("#") and not (options.header is None and heads(first + 1))
-        if len(rows[first]) == width > 1 and (is_alone or options.header):
+        if len(rows[first]) == width > 1 and (options.header or (first + 1 == body[0] and not heads(first + 1))):
             break  # NumPy writes its header as a comment, and a value may start with #
         first += 1
-    if options.header is not None:
-        return first
-    for place in range(first, len(rows) - 1):
+    for place in range(first, len(rows) - 1) if options.header is None else ():
         is_sparse = filled[place] == 1 < usual - (not rows[place][0]) or 2 < usual >= 2 * filled[place]
-        is_set_apart = any(
-            start[row + 1][0] > start[row][0] + 1 and heads(row + 1)
-            for row in range(place, min(first + 10, len(rows) - 1))
-        )
-        if is_sparse or (len(rows[place]) < width and heads(place + 1)) or is_set_apart:
+        if is_sparse or (len(rows[place]) < width and heads(place + 1)):
             continue
-        if place == first or heads(place) or (heads(place) is None and start[place][0] > start[place - 1][0] + 1):
+        if filled[place] < usual and any(
+            follows_gap(each) and heads(each) for each in range(place + 1, len(rows))[:10]
+        ):
+            continue
+        if place == first:
+            return first + bool(follows_gap(first + 1) and heads(first + 1) and heads(first) is False)
+        # With only text below, a lone name above two cells may be the header of one column with commas in it.
+        is_title = follows_gap(place) or len(rows[first]) == width or (width > 2 and " " in rows[first][0])
+        if heads(place) or (heads(place) is None and is_title):
             return place
         raise TableError(
-            f"{path}, row {start[first][0]}: {' '.join(filter(None, rows[first]))!r} looks like a title. "
-            f"If the header is row {start[place][0]}, give skip={start[place][0] - 1}; if it is this row, header=True."
+            f"{path}, row {numbers[first]}: {' '.join(filter(None, rows[first]))!r} looks like a title. "
+            f"If the header is row {numbers[place]}, give skip={numbers[place] - 1}; if it is this row, header=True."
         )
     return first
 
 
 def _is_header(names: list[str], rows: list[list[str]]) -> bool | None:
     """`True` for words above numbers or dates, `False` if it is like the rows below, and `None` if nothing shows."""
-    below = [row for row in rows if row != names]
-    columns = [(name, [row[place] for row in below if row[place:] and row[place]]) for place, name in enumerate(names)]
-    above_values = [
-        name for name, cells in columns if name and 2 * sum(map(bool, map(_is_value, cells[:20]))) > len(cells[:20])
-    ]
-    recurring = [name for name, cells in columns if name in cells]
-    if any(
-        re.search(r"[^\W\d]", name) and not _is_value(name) and name not in (*recurring, "NA") for name in above_values
-    ):
+    below = itertools.zip_longest(*(row for row in rows if row != names), fillvalue="")
+    columns = [(name, list(filter(None, cells))) for name, cells in zip(names, below, strict=False) if name]
+    recurring = {name for name, cells in columns if name in cells}
+    above = [name for name, cells in columns if 2 * sum(map(bool, map(_is_value, cells[:20]))) > len(cells[:20])]
+    if any(re.search(r"[^\W\d]", name) and not _is_value(name) for name in set(above) - recurring - {"NA"}):
         return True
-    are_years = len(above_values) > 1 and all(re.fullmatch(r"(19|20)\d\d", name) for name in above_values)
-    are_positions = above_values == [
-        str(place) for place, name in enumerate(filter(None, names)) if name in above_values
-    ]
-    are_dates = (
-        len(above_values) > 1
-        and all(re.match(DATE, name) for name in above_values)
-        and not any(re.match(DATE, each) for each in below[0])
-    )
-    return None if are_years or are_dates or (are_positions and (above_values or not recurring)) else False
+    positions = [str(place) for place in range(len(names))]
+    if [name for name, _ in columns] == positions[: len(columns)]:  # pandas' default names
+        return None
+    dated = {name for name, cells in columns if cells and re.match(DATE, name) and not re.match(DATE, cells[0])}
+    are_periods = all(re.fullmatch(r"(19|20)\d\d", name) or name in dated for name in above)
+    are_names = not above or (len(above) > 1 and (are_periods or above == positions[: len(above)]))
+    return None if are_names and not recurring else False
 
 
 def data_rows(rows: Iterator[Row], options: ReadOptions) -> Iterator[Row]:

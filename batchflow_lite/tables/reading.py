@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import parquet
 
 from batchflow_lite.errors import TableError, check_names
@@ -22,7 +23,7 @@ from batchflow_lite.tables.columns import TextColumn, UnreadableColumn, cached, 
 from batchflow_lite.tables.header import UNNAMED
 from batchflow_lite.tables.options import ColumnFormat, ReadOptions, format_of
 from batchflow_lite.tables.totals import TotalsCheck
-from batchflow_lite.tables.type_inference import ColumnType, RowError, stated_type
+from batchflow_lite.tables.type_inference import ColumnType, infer_types, stated_type
 from batchflow_lite.tables.values import are_missing
 
 #: A table of more bytes than this is memory-mapped.
@@ -120,48 +121,23 @@ def _read(
     reader = FileReader(options, spelt)
 
     def read() -> Iterator[Chunk]:
-        for chunk in memory_chunks(table) if paths is None else reader.chunks(paths):
-            typed = {key: each for key, each in chunk.columns.items() if key in spelt and not is_text(each)}
-            try:
-                yield chunk._replace(
-                    columns=chunk.columns | {key: _spell(each, options) for key, each in typed.items()}
-                )
-            except pa.ArrowException as error:
-                raise TableError(
-                    f"{chunk.source}: one of the columns {list(typed)} has values of different kinds."
-                ) from error
+        chunks = memory_chunks(table) if paths is None else reader.chunks(paths)
+        return (_with_text(chunk, spelt, options) for chunk in chunks)
 
     while True:
-        kept: list[Chunk] = []
-        types, errors, untyped, rows, delimiter = dict[str, ColumnType](), dict[str, str](), set[str](), 0, None
-        for chunk in read():
-            kept += [chunk] if options.cache is None else []
-            rows, delimiter, errors = rows + len(chunk.rows), chunk.delimiter, {**chunk.errors, **errors}
-            untyped |= chunk.untyped
-            for key, column in chunk.columns.items():
-                (types.get(key) or types.setdefault(key, ColumnType(key, options))).add(column, chunk)
+        kept = list(read()) if options.cache is None else []
+        types, file = infer_types(kept or read(), options)
         if not (mixed := {key for key, each in types.items() if each.is_mixed}):
             break
         spelt |= mixed  # the numbers that Arrow has read no longer show how they were spelt
-    if not rows:
+    if not types:
         raise TableError(f"{name} has no rows of data.")
-    filled = [
-        key
-        for key, each in types.items()
-        if not key.startswith(UNNAMED) or any(each.counts[kind] for kind in ("filled", "spelt", "text"))
-    ]
-    wanted = list(filled if options.columns is None else options.columns)
+    wanted = [key for key, each in types.items() if not (key.startswith(UNNAMED) and each.is_empty)]
+    wanted = wanted if options.columns is None else list(options.columns)
     required = wanted * options.dropna if isinstance(options.dropna, bool) else options.dropna
     check_names(f"column of {name}", [*wanted, *options.types], types)
-    check_names(f"column of {name}", required, wanted)
-    for key in wanted:
-        try:
-            types[key].settle(rows, list(types.values()), delimiter)
-        except TableError as error:
-            if isinstance(error, RowError) and key not in errors:
-                raise TableError(str(error)) from None
-            errors.setdefault(key, str(error))
-    errors = {key: errors[key] for key in wanted if key in errors}
+    check_names(f"column of {name}", required, set(wanted))
+    errors = {key: error for key in wanted if (error := types[key].settle(file))}
     if len(errors) == len(wanted) or errors.keys() & {*(options.columns or ()), *options.types, *required}:
         raise TableError("\n".join(errors.values()))
     readable = {key: types[key] for key in wanted if key not in errors}
@@ -169,7 +145,7 @@ def _read(
         "names": wanted,
         "notes": [*dict.fromkeys(reader.notes), *filter(None, (each.note(options) for each in readable.values()))],
         "errors": errors,
-        "formats": {key: each.form for key, each in readable.items() if key in untyped},
+        "formats": {key: each.form for key, each in readable.items() if each.is_untyped},
         "proven": [key for key, each in readable.items() if options.column_format.decimal or each.proven_decimal],
         "exact": {key: each.exact.__name__ for key, each in readable.items() if each.exact},
     }
@@ -185,13 +161,18 @@ def _join(parts: list[np.ndarray]) -> Any:
     )
 
 
-def _spell(column: Any, options: ReadOptions) -> Any:
-    text = as_text(column)
-    return (
-        pa.compute.replace_substring(text, ".", options.column_format.decimal or ".")
-        if pa.types.is_floating(column.type)
-        else text
-    )
+def _with_text(chunk: Chunk, names: set[str], options: ReadOptions) -> Chunk:
+    """The chunk with these columns as text, whatever type they came with."""
+    for name in names & chunk.columns.keys():
+        column = chunk.columns[name]
+        if pa.types.is_nested(column.type):
+            raise TableError(
+                f"{chunk.source}, column {name!r}: it has lists or objects where single values are expected."
+            )
+        if pa.types.is_floating(column.type):
+            column = pc.replace_substring(as_text(column), ".", options.column_format.decimal or ".")
+        chunk.columns[name] = column if is_text(column) else as_text(column)
+    return chunk
 
 
 def _convert(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,14 +22,40 @@ from batchflow_lite.tables.row_readers import SAMPLE_ROWS
 from batchflow_lite.tables.totals import TOTAL
 from batchflow_lite.tables.values import MAX_EXACT_DIGITS
 
-#: A column with more different words than this is text, however many numbers it has.
-MAX_STRAY_WORDS = 8
-_MAX_STRAY_CODES = 2
+#: A column with more different words, or words with digits in them, is text, however many numbers it has.
+MAX_STRAY_WORDS, _MAX_STRAY_CODES = 8, 2
+MAX_LIST_DEPTH = 32
 _NOT_A_WORD = re.compile("|".join([patterns.NUMBER_LIKE, patterns.DATE, patterns.TRUTH, r"^[\W\d]*$|^.?(?i:inf)"]))
 
 
-class RowError(TableError):
-    """A whole row is not data, so no column can be read."""
+class _ColumnError(Exception):
+    """A fault that leaves the other columns readable."""
+
+
+class FileContext(NamedTuple):
+    """What all the columns together show."""
+
+    rows: int
+    delimiter: str | None
+    #: The decimal marks that columns of a text file prove, and whether one has dots between thousands.
+    decimals: set[str]
+    dots_group: bool
+    starts_with_number: bool
+
+
+def infer_types(chunks: Iterable[Chunk], options: ReadOptions) -> tuple[dict[str, ColumnType], FileContext]:
+    """Count the values of every column."""
+    types: dict[str, ColumnType] = {}
+    rows, delimiter = 0, None
+    for chunk in chunks:
+        rows, delimiter = rows + len(chunk.rows), chunk.delimiter
+        types |= {name: ColumnType(name, options) for name in chunk.columns if name not in types}
+        for name, column in chunk.columns.items():
+            types[name].add(column, chunk)
+    proven = [(each.proven_decimal, each.counts["dot"]) for each in types.values() if delimiter]
+    decimals, dots_group = {mark for mark, _ in proven if mark}, any(mark == "," and dots for mark, dots in proven)
+    starts_with_number = any(each.counts["number in the first row"] for each in types.values())
+    return types, FileContext(rows, delimiter, decimals, dots_group, starts_with_number)
 
 
 class ColumnType:
@@ -44,9 +71,16 @@ class ColumnType:
         self._dtypes: dict[Any, np.dtype] = {}
         self._examples: dict[str, tuple[str, int, str]] = {}
         self._first_row = 0
+        self._error: str | None = None
+        #: Whether it came with no type, as from a text file.
+        self.is_untyped = False
         #: The first few different values that are not numbers, and the currency signs.
         self._words: dict[str, None] = {}
         self._signs: set[str] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.counts[kind] for kind in ("filled", "spelt", "text"))
 
     @property
     def is_mixed(self) -> bool:
@@ -56,6 +90,8 @@ class ColumnType:
 
     def add(self, column: Any, chunk: Chunk) -> None:
         self._first_row = self._first_row or int(chunk.rows[0])
+        self._error = self._error or chunk.errors.get(self.name)
+        self.is_untyped |= self.name in chunk.untyped
         if not is_text(column):
             self._add_typed(self._masked(column), chunk)
         elif self.counts["text"] or self._is_surely_text(column, chunk):
@@ -114,6 +150,7 @@ class ColumnType:
             "dot": is_number & cells.matching(r"\.", cells.bare),
             "comma": is_number & cells.matching(",", cells.bare),
             "currency": has_sign,
+            "address": cells.matching(r"^((1?\d?\d|2[0-4]\d|25[0-5])\.){3}(1?\d?\d|2[0-4]\d|25[0-5])$"),
             "leading zero": is_number & cells.matching(r"^0\d+$", cells.bare),
             "over 18 digits": is_number & cells.matching(r"^[-+]?\d{19,}$", cells.bare),
             "not truth": filled & ~cells.matching(patterns.TRUTH + "|^[01]$" * (self.stated is not None)),
@@ -153,9 +190,17 @@ class ColumnType:
         is_proven = not self.form.decimal and list(misfits.values()).count(0) == 1 and self._guess() == "f"
         return min(misfits, key=misfits.__getitem__) if is_proven else None
 
-    def settle(self, rows: int, others: list[ColumnType], delimiter: str | None) -> None:
-        """Choose the type, in a table of so many rows."""
-        counts, has_gaps = self.counts, self.counts["filled"] < rows
+    def settle(self, file: FileContext) -> str | None:
+        """Choose the type, or return why the column cannot be read."""
+        try:
+            if self._error is None:
+                self._settle(file)
+        except _ColumnError as error:
+            return str(error)
+        return self._error
+
+    def _settle(self, file: FileContext) -> None:
+        counts, has_gaps = self.counts, self.counts["filled"] < file.rows
         kind: str
         if self._dtypes:
             dtype = np.result_type(*self._dtypes.values())
@@ -165,7 +210,7 @@ class ColumnType:
         else:
             kind = self._guess() if self.stated is None else self.stated.kind
             if kind in "fiu":
-                kind = self._settle_numbers(has_gaps, others, delimiter)
+                kind = self._settle_numbers(has_gaps, file)
             elif kind == "M":
                 self.form = self.form._replace(date_order=self._date_order())
             elif kind == "b" and counts["not truth"]:
@@ -206,8 +251,9 @@ class ColumnType:
             return values
         if self.stated is not None and self.stated.kind in "iu":
             with np.errstate(invalid="ignore"):
-                if (whole := np.nan_to_num(values)).astype(self.stated).tolist() != whole.tolist():
-                    raise TableError(f"The column {self.name!r} has values that {self.stated} cannot hold.")
+                changed = (whole := np.nan_to_num(values)).astype(self.stated) != whole
+            if changed.any():
+                raise TableError(f"The column {self.name!r} has {whole[changed][0]}, which {self.stated} cannot hold.")
         return values.astype(self.dtype, copy=False)
 
     def _guess(self) -> str:
@@ -215,6 +261,8 @@ class ColumnType:
         counts, filled = self.counts, self.counts["filled"]
         if counts["text"] or (counts["spelt"] and not filled and not self.form.missing_numbers):
             return "O"  # with no number beside it, NA may be Namibia
+        if counts["address"] == filled > 0:
+            return "O"  # 192.168.100.200 is no number with dots between its thousands
         if filled and not counts["not truth"]:
             return "b"
         if 2 * counts["date"] > filled:
@@ -225,18 +273,16 @@ class ColumnType:
         is_placeholder = len(words) == 1 and not re.search(r"\w", words[0]) and counts["word"] < filled
         return "O" if (has_many or 2 * counts["word"] > filled) and not is_placeholder else "f"
 
-    def _settle_numbers(self, has_gaps: bool, others: list[ColumnType], delimiter: str | None) -> str:
+    def _settle_numbers(self, has_gaps: bool, file: FileContext) -> str:
         counts, form = self.counts, self.form
         if counts["not number"]:
-            raise self._stray_problem(others)
+            raise self._stray_problem(file)
         signs = "".join(sorted(self._signs - set(form.strip)))
         if signs and (len(self._signs) > 1 or counts["currency"] < counts["filled"]):
             raise self._problem("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
         if counts["not ."] and counts["not ,"]:
             raise self._problem("not .", f"has other marks than {self._examples['not ,'][2]!r}. Make them alike.")
-        decimal = (
-            form.decimal or self.proven_decimal or self._decimal_by_context(others if delimiter else [], delimiter)
-        )
+        decimal = form.decimal or self.proven_decimal or self._decimal_by_context(file)
         self.form = form._replace(decimal=decimal, strip=form.strip + signs)
         fraction = f"fraction {decimal or '.'}"
         if self.stated is not None and self.stated.kind in "iu" and counts[fraction]:
@@ -246,9 +292,9 @@ class ColumnType:
             self.exact, is_code = int if self.stated is not None else None, True
         return "O" if is_code and self.stated is None else "f" if counts[fraction] or not counts["filled"] else "i"
 
-    def _decimal_by_context(self, others: list[ColumnType], delimiter: str | None) -> str | None:
+    def _decimal_by_context(self, file: FileContext) -> str | None:
         """For numbers such as 1,200 and 12.990, the mark that the rest of the file shows."""
-        counts, marks = self.counts, {each.proven_decimal for each in others} - {None}
+        counts, marks = self.counts, set(file.decimals)
         if not counts["two ways"]:
             return None
         if not counts["dot"] and len(marks) == 1:
@@ -256,16 +302,16 @@ class ColumnType:
         if counts["dot"] == counts["two ways"]:
             if counts["thousands with no mark"]:
                 return "."
-            if marks == {","} and any(each.proven_decimal and each.counts["dot"] for each in others):
+            if marks == {","} and file.dots_group:
                 return ","
             is_uneven = counts["zero at the end"] and counts["two ways"] < counts["filled"]  # as 950 beside 12.990
-            if not (is_uneven or "," in marks or (delimiter == ";" and not marks)):
+            if not (is_uneven or "," in marks or (file.delimiter == ";" and not marks)):
                 return None
         mark = "." if "." in self._examples["two ways"][2] else ","
         advice = f"Give thousands={mark!r} if it groups thousands, or decimal={mark!r} if it starts a fraction."
         raise self._problem("two ways", f"can be read in two ways. {advice}")
 
-    def _stray_problem(self, others: list[ColumnType]) -> TableError:
+    def _stray_problem(self, file: FileContext) -> Exception:
         source, row, value = self._examples["not number"]
         skip, words = f"skip_rows=[{row}]", list(self._words)
         if value.endswith("%") and re.match(patterns.NUMBER_LIKE, value):
@@ -273,13 +319,13 @@ class ColumnType:
                 "not number", f"is not a number. Give strip={self.form.strip + '%'!r} to keep it in percent."
             )
         if value == self.name or re.match(TOTAL, value):
-            return RowError(
+            return TableError(
                 f"{source}, row {row}: {value!r} marks a header or a total, which is not data. Give {skip}."
             )
         is_unit = row == self._first_row and self.counts["not number"] == 1 and re.match(r"\W*[^\W\d]|%", value)
-        if is_unit and not any(each.counts["number in the first row"] for each in others):
+        if is_unit and not file.starts_with_number:
             advice = f"If this row holds units, give {skip}; if it is the header, skip={row - 1}; or missing={words}."
-            return RowError(self._problem("not number", f"is not a number. {advice}"))
+            return TableError(self._problem("not number", f"is not a number. {advice}"))
         advice = f"Fix it, count it as missing with missing={words}" if len(words) <= MAX_STRAY_WORDS else "Fix it"
         rest = f", or leave its row out with {skip}" * (self.counts["not number"] == 1)
         return self._problem("not number", f"is not a number. {advice}{rest}.")
@@ -296,11 +342,11 @@ class ColumnType:
             raise self._problem("two dates", f"is an ambiguous date: the day or the month may be first. {advice}")
         return None if len(orders) == len(DATE_ORDERS) else orders[0]
 
-    def _problem(self, kind: str, text: str) -> TableError:
+    def _problem(self, kind: str, text: str) -> _ColumnError:
         source, row, value = self._examples[kind]
         more = f" {self.counts[kind]} rows have such a value." if self.counts[kind] > 1 else ""
         advice = f"To keep the column as text, give types={{{self.name!r}: str}}."
-        return TableError(f"{source}, column {self.name!r}, row {row}: {value[:80]!r} {text}{more} {advice}")
+        return _ColumnError(f"{source}, column {self.name!r}, row {row}: {value[:80]!r} {text}{more} {advice}")
 
 
 def stated_type(stated: Any) -> np.dtype:
@@ -308,17 +354,21 @@ def stated_type(stated: Any) -> np.dtype:
     return np.dtype(object) if dtype.kind in "US" else dtype
 
 
-def _from_arrow(column: Any) -> np.ndarray:
+def _from_arrow(column: Any, depth: int = 0) -> np.ndarray:
     """A column that came with its type, with NaN or NaT where a value is missing."""
     kind = column.type
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        items, lengths = _from_arrow(column.flatten()), to_numpy(pc.list_value_length(column).fill_null(0))
+        if depth == MAX_LIST_DEPTH:
+            raise pa.ArrowInvalid(f"its lists are nested more than {MAX_LIST_DEPTH} deep.")
+        items, lengths = _from_arrow(column.flatten(), depth + 1), to_numpy(pc.list_value_length(column).fill_null(0))
         if not column.null_count and len(set(lengths.tolist())) == 1:
             return items.reshape(len(column), lengths[0], *items.shape[1:])
         rows = [
             stack_items(list(each)) if each.dtype == object else each for each in np.split(items, lengths.cumsum()[:-1])
         ]
         return np.where(to_numpy(column.is_null()), None, as_objects(rows))  # type: ignore[call-overload, no-any-return]
+    if depth and (pa.types.is_decimal(kind) or (pa.types.is_integer(kind) and column.null_count)) and is_long(column):
+        return as_objects(column.to_pylist())
     if pa.types.is_decimal(kind):
         column = as_text(column).cast(pa.float64())  # a direct cast may miss the nearest float
     elif pa.types.is_null(kind) or (pa.types.is_boolean(kind) and column.null_count):

@@ -88,3 +88,10 @@ def test_rounding_is_no_spread_but_small_values_have_one(dtype):
     scale = Pipeline().standardize(["steady", "small"]).fit(Dataset.from_arrays(steady=steady, small=small))
     found = scale(steady=7.5, small=3e-20)
     np.testing.assert_allclose([found.steady, found.small], [[0.5], [1]], atol=1e-5)
+
+
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_workers_read_a_row_as_the_main_process_does(trained, cache):
+    steps, features = trained
+    new = read(ROWS[1:4], "new.csv", cache=cache)
+    assert_same((new >> steps).collect(B.features, 1, prefetch=2, target="processes"), features[1:4])

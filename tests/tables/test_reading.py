@@ -220,6 +220,7 @@ def test_a_bad_file_is_refused_with_its_place(read, content, message):
         (['"1.200,5"', "4.500"], {}, [1200.5, 4500.0]),
         (["\uff11\uff12", "3"], {}, [12, 3]),
         (["4711", "AB 12"], {}, ["4711", "AB 12"]),
+        (["192.168.100.200", "172.217.100.110"], {}, ["192.168.100.200", "172.217.100.110"]),
         (["None", "NA"], {}, ["None", "NA"]),
         (["07.00.00", "23.00.00"], {}, ["07.00.00", "23.00.00"]),
         (["9007199254740993", "", "1"], {}, ["9007199254740993", None, "1"]),
@@ -397,6 +398,9 @@ def test_nested_lists_become_arrays(read):
     assert_same(read("".join(json.dumps({"x": each}) + "\n" for each in cubes.tolist()), "a.jsonl").x, cubes)
     ragged = read('{"x": [[1, 2]]}\n{"x": [[3, 4], [5, 6]]}\n', "b.jsonl").x
     assert [each.shape for each in ragged] == [(1, 2), (2, 2)]
+    assert read('{"x": [1152921504606846977, null]}', "c.jsonl").x.tolist() == [[2**60 + 1, None]]
+    with pytest.raises(TableError, match="more than 32 deep"):
+        read('{"x": ' + "[" * 99 + "]" * 99 + "}", "d.jsonl")
 
 
 def test_json_values_may_change_their_kind_after_many_lines(read):

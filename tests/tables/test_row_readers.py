@@ -18,7 +18,7 @@ def _in_tmp_path(tmp_path, monkeypatch):
 def read(content, name="a.csv", **options):
     Path(name).write_bytes(content.encode())
     dataset = Dataset.from_table(name, **options)
-    return {name: getattr(dataset, name).tolist() for name in dataset.columns}
+    return {name: values.tolist() for name, values in zip(dataset.columns, dataset.data, strict=True)}
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def test_spaces_in_one_column_of_text_separate_nothing():
     assert read("Model name\nGolf 7\nPolo 5\n") == {"Model name": ["Golf 7", "Polo 5"]}
 
 
-@pytest.mark.parametrize("content", ["no,dull\nyes,fine\nno,slow\n", "1,?\n2,5\n3,6\n", "2024-01-01,a\n2024-01-02,b\n"])
+@pytest.mark.parametrize(
+    "content", ["no,dull\nyes,fine\nno,slow\n", "0,nice\n1,bad\n", "1,?\n2,5\n3,6\n", "2024-01-01,a\n2024-01-02,b\n"]
+)
 def test_a_first_row_that_is_like_the_others_is_no_header(content):
     with pytest.raises(TableError, match="header="):
         read(content)
@@ -95,3 +97,9 @@ def test_merged_cells_fill_their_rows_and_a_formula_needs_its_value():
     assert dataset.shop.tolist() == ["Ely", "Ely", "Ely", None]
     with pytest.raises(TableError, match="formula in C4 has no stored value"):
         _ = dataset.twice
+
+
+def test_rows_above_a_blank_line_are_no_title():
+    assert read("k,v\nx,1\n\ny,unknown\nz,3\nw,4\n", missing="unknown")["k"] == ["x", "y", "z", "w"]
+    with pytest.raises(TableError, match="row 4: 'unknown'"):
+        read("k,v\nx,1\n\ny,unknown\nz,3\nw,4\n")
