@@ -114,7 +114,7 @@ def reachable(root: Any) -> Iterator[Any]:
 
 
 class VariableWatch:
-    """Tells whether the globals and closure variables that some code reads have changed. Its own changes do not count."""
+    """Tells whether the variables that some code reads have changed, other than by that code itself."""
 
     def __init__(self, code: Any) -> None:
         functions = (each for each in reachable(code) if inspect.isfunction(each) and is_user_code(each))

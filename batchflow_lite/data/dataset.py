@@ -14,7 +14,7 @@ from batchflow_lite.data.sources import Column, as_array, check_paired, read_sou
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
 from batchflow_lite.display.completion import offer
-from batchflow_lite.errors import check_names, nearest
+from batchflow_lite.errors import check_names
 from batchflow_lite.rows import Named
 
 if TYPE_CHECKING:
@@ -35,9 +35,9 @@ class Dataset(Splittable):
     def __init__(self, index: Any, batch_class: type[Batch] = Batch, preloaded: Any = None, **attributes: Any) -> None:
         if not (isinstance(batch_class, type) and issubclass(batch_class, Batch)):
             raise TypeError(f"Expected a subclass of Batch as `batch_class`, found {batch_class!r}.")
-        for name in attributes:
-            if match := nearest(name, ["batch_class", "preloaded"], cutoff=0.8):
-                raise TypeError(f"Unknown argument {name!r}. Did you mean {match[0]!r}?")
+        for name, value in attributes.items():
+            if isinstance(value, type) and issubclass(value, Batch) and batch_class is Batch:
+                raise TypeError(f"Found a batch class as {name!r}. Did you mean 'batch_class'?")
         self.index = index if isinstance(index, DatasetIndex) else DatasetIndex(index)
         self.batch_class = batch_class
         self.preloaded = preloaded

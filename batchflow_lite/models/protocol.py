@@ -28,7 +28,8 @@ HYPERPARAMETERS = ("learning_rate", "loss_weights")
 class Model(Protocol):
     """Any object with these two methods. They receive a step's arguments, and the pipeline stores their result.
 
-    A model may also have the methods of `Seedable`, `HasState`, `HasWeights`, `HasSettings` and `AllowsNaN`.
+    A model may also have the methods of `Seedable`, `HasState`, `HasWeights`, `HasSettings`, `AllowsNaN` and
+    `HasFeatureNames`.
     """
 
     def train(self, *args: Any, **feeds: Any) -> Any:
@@ -91,6 +92,12 @@ class AllowsNaN(Protocol):
     @property
     def allow_nan(self) -> bool:
         """Whether the model can predict from missing values. If not, they are an error."""
+
+
+@runtime_checkable
+class HasFeatureNames(Protocol):
+    #: The columns of each DataFrame that it was trained on as one component, in their order.
+    feature_names: list[tuple[str, ...]]
 
 
 class BatchInfo(NamedTuple):
@@ -158,6 +165,7 @@ class FusableModel(Stays, ABC):
     variable_ids: frozenset[int] = frozenset()
     #: Whether a prediction changes the next one.
     is_stateful: bool = False
+    feature_names: list[tuple[str, ...]] = []  # noqa: RUF012  # it is replaced, never changed
 
     @abstractmethod
     def open_buffer(self, mode: Mode, fetches: Sequence[str], batches: BatchInfo) -> Buffer:

@@ -23,6 +23,8 @@ class SklearnModel:
             their number or their labels.
     """
 
+    _fed: list[tuple[str, ...]] = []  # noqa: RUF012  # it is replaced, never changed
+
     def __init__(self, config: Any) -> None:
         config = config if isinstance(config, Mapping) else {"estimator": config}
         check_names("model config key", config, ["estimator", "classes"])
@@ -33,17 +35,19 @@ class SklearnModel:
         self.classes = np.arange(classes) if isinstance(classes, int) else classes
 
     @property
-    def feature_names(self) -> tuple[str, ...]:
+    def feature_names(self) -> list[tuple[str, ...]]:
         """The columns of the DataFrame that the estimator was fitted on, if it was."""
-        return tuple(getattr(self.estimator, "feature_names_in_", ()))
+        return [tuple(self.estimator.feature_names_in_)] if hasattr(self.estimator, "feature_names_in_") else self._fed
 
-    def check_frame(self, name: str, columns: tuple[str, ...]) -> None:
-        """Refuse a component that came from a DataFrame with the estimator's columns in another order."""
-        if columns != self.feature_names and set(columns) == set(self.feature_names):
-            raise ValueError(
-                f"The columns of {name!r} are in another order than those that the estimator was fitted on. "
-                f"Give it as frame[{list(self.feature_names)}]."
-            )
+    @feature_names.setter
+    def feature_names(self, names: list[tuple[str, ...]]) -> None:
+        self._fed = names
+
+    @property
+    def allow_nan(self) -> bool:
+        """Whether the estimator says that it takes missing values, or is a pipeline that may fill them."""
+        tags = getattr(self.estimator, "__sklearn_tags__", None)
+        return hasattr(self.estimator, "steps") or tags is None or bool(tags().input_tags.allow_nan)
 
     def reseed(self, seed: int) -> None:
         """Give the estimator a seed, if it takes one and has none."""

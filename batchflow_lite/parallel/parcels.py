@@ -71,7 +71,7 @@ def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False)
             what = f"The work uses {owner.__name__}.{name}, which"
             packer.dump((owner, name, setting))
         packer.dump(None)
-        packer.dump((dict(packer.classes), library_settings()))
+        packer.dump((dict(packer.classes), library_settings() if shares_arrays else None))
     except (TypeError, pickle.PicklingError, RecursionError) as error:
         raise TypeError(
             f"{what} cannot be sent to another process: {error}. "
@@ -92,7 +92,8 @@ def unpack(parcel: Parcel) -> Any:
         setattr(owner, name, setting)
     classes, settings = unpacker.load()
     _received.update({kind: key for key, kind in classes.items()})
-    settings.apply()
+    if settings is not None:  # they come with the work, and not with each call's arguments
+        settings.apply()
     return value
 
 

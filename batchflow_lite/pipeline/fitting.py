@@ -9,11 +9,11 @@ from batchflow_lite.config import Config
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.expressions import Effects
+from batchflow_lite.pipeline.model_steps import training_steps
 from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step
 from batchflow_lite.pipeline.run import Run
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.table_steps import FittedStep, Stack, read_columns, with_formats
-from batchflow_lite.pipeline.validation import training_steps
 from batchflow_lite.tables.transforms import LEARNERS, Learner
 
 

@@ -140,7 +140,7 @@ def _content(dataset: Dataset) -> Any:
     """The dataset's own items, with their values and the content of their files."""
     positions = np.sort(dataset.index.positions)
     columns = {}
-    for name, column in dataset.columns.items():
+    for name, column in ((name, each) for name, each in dataset.columns.items() if not each.error):
         rows = max(1, CHUNK_BYTES // max(1, getattr(column.take(positions[:1]), "nbytes", 1)))
         columns[name] = [
             fingerprint(column.take(positions[start : start + rows])) for start in range(0, len(positions), rows)

@@ -14,6 +14,7 @@ from batchflow_lite.data.batch import Batch, declare
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import as_array, frame_names, read_source
 from batchflow_lite.errors import check_names
+from batchflow_lite.pipeline.input_checks import trained_order
 from batchflow_lite.pipeline.plan import Bound, Setting
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import Action, bind_all, find_function, run_all
@@ -66,9 +67,7 @@ def _in_trained_order(state: State, name: str, frame: Any) -> Any:
     learnt = [(getattr(step, "formats", None) or {}).get(name, {}).get("columns") for step in state.plan.walk()]
     if state.dataset is not None and name in state.dataset.columns:
         learnt.append(state.dataset.columns[name].names)
-    for each in state.models.declarations:
-        fitted_on = getattr(state.model(each), "feature_names", ())
-        learnt.append(fitted_on if set(fitted_on) == set(names) else None)
+    learnt += [trained_order(state.model(each), names) for each in state.models.declarations]
     order = next(filter(None, learnt), names)
     check_names(f"column of {name!r}", order, names)
     return frame[list(order)]

@@ -23,7 +23,7 @@ from batchflow_lite.models.protocol import (
     group,
     name_feeds,
 )
-from batchflow_lite.pipeline.missing import refuse_non_finite_inputs, refusing_missing
+from batchflow_lite.pipeline.input_checks import check_column_order, refuse_non_finite_inputs, refusing_missing
 from batchflow_lite.pipeline.model_config import checker
 from batchflow_lite.pipeline.plan import Bound, Plan, Setting, Step
 from batchflow_lite.pipeline.state import State
@@ -68,6 +68,11 @@ class ModelStep(Step):
             named = {**(model.live_feeds if isinstance(model, FusableModel) else {}), **named}
             setting.trained.append(model)
         check_config = checker(read_once, state) if read_once else None
+        probe = setting.binder()
+        probe.reader((self.args, self.feeds))
+        fed = [each for kind, each in probe.effects.reads if kind == "B" and each is not None]
+        raw = (each for each in setting.columns if each.name in fed and each.name not in setting.lineage)
+        check_column_order(model, mode, raw)
         use = Effects(writes={("M", id(model))}, opaque=not can_fuse(model, mode))
 
         if use.opaque:
@@ -89,7 +94,6 @@ class ModelStep(Step):
             fetches = "predictions" if mode == "predict" else "loss"
         named = {key: group(value, Expression) for key, value in name_feeds(self.args, named).items()}
         read_feeds = _feed_reader(feeder, named, check_config)
-        fed = [each for kind, each in feeder.effects.reads if kind == "B" and each is not None]
         if setting.lineage or getattr(setting.run.dataset, "table", None) is not None:
             read_feeds = refusing_missing(read_feeds, setting.origins_of(fed))
         buffer = model.open_buffer(mode, fetch_names(fetches), BatchInfo(setting.run.batch_sizes, "images" in fed))

@@ -17,6 +17,7 @@ from batchflow_lite.pipeline.journal import Journal, is_mutable
 from batchflow_lite.pipeline.profile import Profile
 from batchflow_lite.pipeline.state import State
 from batchflow_lite.pipeline.steps import run_all
+from batchflow_lite.pipeline.variables import Access
 
 #: About how long steps wait, so that the bar moves and Ctrl-C answers.
 MAX_WAIT_SECONDS = 0.1
@@ -172,11 +173,10 @@ class Queue:
             sys.getrefcount(values.get(name)) > _UNSHARED and is_mutable(values.get(name)) for name in self._guarded
         )
 
-    def _watch(self, name: str, can_undo: bool, is_read: bool = True) -> None:
+    def _watch(self, name: str, access: Access) -> None:
         """Run the steps before a variable is used, unless what ran ahead of a failure could be undone."""
-        size = (
-            None if name in self._guarded or not can_undo else self._journal.add(name, is_read and self._has_user_code)
-        )
+        may_be_edited = access is Access.EDIT or (access is Access.READ and self._has_user_code)
+        size = None if name in self._guarded or access is Access.OTHER else self._journal.add(name, may_be_edited)
         if size is None:
             self.flush()
         else:

@@ -11,7 +11,6 @@ from batchflow_lite.expressions.tree import describe
 from batchflow_lite.models.metrics.best import BestScore
 from batchflow_lite.models.protocol import final_weights, get_weights, set_weights
 from batchflow_lite.pipeline.callback import Callback, RunInfo
-from batchflow_lite.pipeline.model_steps import training_steps as training_steps
 from batchflow_lite.pipeline.plan import CallbackSpec
 from batchflow_lite.pipeline.scoring import Scorer
 from batchflow_lite.pipeline.state import State

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from batchflow_lite.display.completion import offer
@@ -46,13 +47,26 @@ class InitVariable(Declaration):
         return f"init_variable({describe(self.name)})"
 
 
+class Access(Enum):
+    """A way of using a variable."""
+
+    #: The value is handed to a step, which could edit it in place if it is the user's code.
+    READ = auto()
+    #: The value is replaced or, if it is a list, made longer.
+    STORE = auto()
+    #: The value is edited in place.
+    EDIT = auto()
+    #: The variable is reset or deleted.
+    OTHER = auto()
+
+
 class Variables:
     """Named values, each made when it is first used."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        #: Set while model steps wait. It is told a variable's name before any use, and whether that can be undone.
-        self.watcher: Callable[[str, bool], None] | None = None
+        #: Set while model steps wait. It is told of each use of a variable beforehand.
+        self.watcher: Callable[[str, Access], None] | None = None
         self._initial: dict[str, Callable[[], Any]] = {}
         self._per_run: list[str] = []
 
@@ -74,20 +88,20 @@ class Variables:
         await_turn()
         for name in self._per_run if per_run_only else self._initial:
             if self.watcher is not None:
-                self.watcher(name, False)
+                self.watcher(name, Access.OTHER)
             self.values.pop(name, None)
 
     def delete(self, name: str) -> None:
-        self.get(name)
+        self.get(name, Access.OTHER)
         del self.values[name], self._initial[name]
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str, access: Access = Access.READ) -> Any:
         await_turn()
         if name not in self.values:
             self._check(name)
             self.values[name] = self._initial[name]()
         if self.watcher is not None:
-            self.watcher(name, True)
+            self.watcher(name, access)
         return self.values[name]
 
     def reader(self, name: str) -> Callable[[], Any]:
@@ -99,12 +113,12 @@ class Variables:
         combine, values, replaces = COMBINE[mode], self.values, mode == "w"
 
         def write(value: Any) -> None:
-            current = self.get(name)
+            current = self.get(name, Access.STORE)
             if mode == "a" and type(current) is list:
                 current.append(value)
                 return
-            if self.watcher is not None and not replaces:
-                self.watcher(name, current is None or type(current) is list)
+            if self.watcher is not None and not (replaces or current is None or type(current) is list):
+                self.watcher(name, Access.EDIT)
             values[name] = combine(current, value)
 
         return write

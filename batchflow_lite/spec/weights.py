@@ -26,6 +26,7 @@ class Weights(NamedTuple):
         state = model.get_state()
         by_id = dict(zip(map(id, model.model.weights), state.pop("weights"), strict=True))
         layers = {name: [by_id[id(each)] for each in layer.weights] for name, layer in _weighted(model).items()}
+        del state["trainable"], state["trainable_at_start"]  # the file that loads them says what is frozen
         return cls(layers, state | {"feeds": []}, settings, description, loss, epoch)
 
     @classmethod

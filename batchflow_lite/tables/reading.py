@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -84,6 +85,8 @@ class SourceTable:
 
 def read_table(source: Any, options: ReadOptions) -> SourceTable:
     paths = find_files(source)
+    for path in paths or ():
+        sys.audit("open", path, "r", os.O_RDONLY)  # Arrow does not, and a sweep records the files that it reads
     sources = ["the table"] if paths is None else [str(path) for path in paths]
     name = sources[0] if len(sources) == 1 else str(source)
     if paths and options.cache is None and sum(_size(path, options) for path in paths) > MAX_IN_MEMORY:

@@ -246,7 +246,7 @@ def test_a_harmless_edit_resumes_with_the_version_that_the_error_gives(tmp_path)
 def test_a_changed_file_or_imported_model_is_refused(tmp_path):
     def run(value, teacher):
         np.save(tmp_path / "x.npy", np.full((4, 3), value))
-        pipeline = Dataset(4).p.load(tmp_path / "x.npy", dst="x").import_model("teacher", teacher)
+        pipeline = Dataset(4).p.load(tmp_path / "x.npy", dst="x").import_model("teacher", teacher.m("net"))
         pipeline = pipeline.predict_model("teacher", B.x, save_to=B.y) + training(pipeline.dataset)
         pipeline.run(2, checkpoint=tmp_path / "run")
 

@@ -10,7 +10,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from batchflow_lite import B, Dataset, Pipeline, load, save
-from tests.support import assert_same
+from tests.support import assert_same, training
 
 HEADER = "kind;price;sold\n"
 ROWS = [
@@ -95,3 +95,20 @@ def test_workers_read_a_row_as_the_main_process_does(trained, cache):
     steps, features = trained
     new = read(ROWS[1:4], "new.csv", cache=cache)
     assert_same((new >> steps).collect(B.features, 1, prefetch=2, target="processes"), features[1:4])
+
+
+def test_a_dataset_with_an_estimators_columns_in_another_order_is_refused():
+    frame = pd.DataFrame({"a": [1.0, 2, 4], "b": [5.0, 3, 9]})
+    predict = Pipeline().import_model("m", LinearRegression().fit(frame, frame.b)).predict_model("m", B.x, save_to=B.y)
+    with pytest.raises(ValueError, match="another order"):
+        (Dataset.from_arrays(x=frame[["b", "a"]]) >> predict).run(3)
+
+
+def test_a_saved_network_remembers_the_order_of_a_frames_columns(tmp_path):
+    frame = pd.DataFrame({"a": [1.0, 2], "b": [5.0, 3], "c": [0.0, 9]})
+    trained = training(Dataset.from_arrays(x=frame, y=frame.a)).run(2)
+    save(Pipeline().import_model("net", trained).predict_model("net", B.x, save_to=B.y), tmp_path / "net.bfl")
+    predict, shuffled = load(tmp_path / "net.bfl"), frame[["c", "a", "b"]]
+    assert_same(predict(x=shuffled).y, predict(x=frame).y)
+    with pytest.raises(ValueError, match="another order"):
+        (Dataset.from_arrays(x=shuffled) >> predict).run(2)

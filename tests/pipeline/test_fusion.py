@@ -162,7 +162,7 @@ def test_generated_pipelines_agree(rewound, seed):
     longest_fused, fused = observe(pipeline, rewound(), True, seed)
     assert_same(fused, unfused)
     assert longest_unfused == 1
-    assert longest_fused > 1 or "V('table'" in repr(pipeline)
+    assert longest_fused > 1
 
 
 def test_a_bad_item_in_a_whole_window_stops_at_the_same_batch():

@@ -23,7 +23,8 @@ from batchflow_lite.models.tf.zoo.conv_block import conv_block
 from batchflow_lite.references import reachable
 
 _OWN_ATTRIBUTES = (
-    "config", "exposed", "variable_ids", "is_stateful", "_network", "_compiler", "_code", "_trainable_at_start"
+    "config", "exposed", "variable_ids", "is_stateful", "feature_names",
+    "_network", "_compiler", "_code", "_trainable_at_start"
 )  # fmt: skip
 
 
@@ -163,18 +164,21 @@ class TFModel(FusableModel):
             "kind": type(self) if has_behaviour else None,
             "attributes": added,
             "live_feeds": dict(self.live_feeds),
+            "feature_names": self.feature_names,
             **files.take_apart(self._network),
         }
 
     @classmethod
-    def from_fields(cls, attributes: Any, live_feeds: Any, network: Any, config: Any, state: Any) -> Self:
+    def from_fields(
+        cls, attributes: Any, live_feeds: Any, network: Any, config: Any, state: Any, feature_names: Any = ()
+    ) -> Self:
         """The reverse of `to_fields`."""
         model = object.__new__(cls)
         model._set_up(Config(files.read_config(config)), files.read_model(**network))
         model.live_feeds, model._network.precision = live_feeds, network["precision"]
         files.restore_weight_decay(model._network, state)
         model.set_state(state)
-        model.exposed = False
+        model.exposed, model.feature_names = False, list(feature_names)
         if cls is not TFModel:
             vars(model).update(attributes)
         return model

@@ -15,15 +15,19 @@ from tests.support import assert_close, dense, state_of, table, training
 def normalized():
     return dense(1, layers.Dense(4, "tanh", kernel_regularizer="l2"), layers.BatchNormalization(momentum=0.5))
 
+def embedded():
+    return dense(1, layers.Discretization([0.0]), layers.Embedding(2, 2), layers.Flatten())
+
 for items, network, config in [
     (19, normalized, {"loss": "mse", "clip_norm": 0.5}),  # the last batch is shared as 1 and 2
     (17, normalized, {"loss": lambda y, p: losses.MeanSquaredError()(y, p) + tf.reduce_mean(abs(y - p))}),  # 1 item
+    (16, embedded, {"loss": "mse", "optimizer/name": "Adam"}),
     (16, dense, {"loss": "mse", "microbatch": 3}),
 ]:
     found = []
     for device in (None, "cpu:*"):
         pipeline = table(items).p.init_variables("loss", "outputs")
-        pipeline = pipeline.init_model("dynamic", network, "net", config | {"device": device, "optimizer": "momentum"})
+        pipeline = pipeline.init_model("dynamic", network, "net", {"device": device, "optimizer/name": "momentum"} | config)
         places = [V("loss", "a"), V("outputs", "e")]
         pipeline = pipeline.train_model("net", B.x, B.y, fetches=["loss", "predictions"], save_to=places)
         pipeline.run(8, shuffle=0, n_epochs=3)

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from batchflow_lite.models.tf.internals import count_added_losses, layers_in, mask_of
+from batchflow_lite.models.tf.training.optimizers import map_values
 from batchflow_lite.models.tf.training.outputs import Output
 
 DIVIDED = "With several devices or 'microbatch'"
@@ -45,38 +46,44 @@ def in_pieces(
     """`backward` on a piece of the batch at a time, so that only one piece's activations are in memory."""
     size = tensors[0].shape[0]
     whole, rest = divmod(size, piece)
-    used: list[bool] = []
 
-    def take_piece(start: Any, rows: int) -> tuple[list[tf.Tensor], Any]:
+    def take_piece(start: Any, rows: int) -> tuple[BackwardPass, list[tf.Tensor], list[tf.Tensor]]:
+        """The pass, the tensors to sum over the pieces, and those to lay end to end."""
         loss, output, gradients = backward([rows_of(each, start, rows) for each in tensors])
-        used[:] = [each is not None for each in gradients]
-        values = [loss, *(tf.convert_to_tensor(each) for each in gradients if each is not None)]
-        return [each * (rows / size) for each in values], output
+        gradients = [map_values(lambda values: values * (rows / size), each) for each in gradients]
+        sparse = [(each.values, each.indices) for each in gradients if isinstance(each, tf.IndexedSlices)]
+        dense = [each for each in gradients if isinstance(each, tf.Tensor)]
+        return BackwardPass(loss, output, gradients), [loss * (rows / size), *dense], tf.nest.flatten([output, sparse])
 
-    def add_piece(number: Any, start: Any, rows: int, totals: Any, outputs: Any) -> tuple[Any, Any]:
+    def add_piece(number: Any, totals: list[tf.Tensor], arrays: list[tf.TensorArray]) -> tuple[Any, ...]:
         with tf.control_dependencies(totals):
-            values, output = take_piece(start, rows)
-        placed = tf.nest.map_structure(lambda kept, new: kept.write(number, pad_rows(new, piece)), outputs, output)
-        return [total + value for total, value in zip(totals, values, strict=True)], placed
+            _, values, parts = take_piece(number * piece, piece)
+        written = [array.write(number, each) for array, each in zip(arrays, parts, strict=True)]
+        return number + 1, list(map(tf.add, totals, values)), written
 
-    totals, first = take_piece(0, piece)
-    count = whole + (rest > 0)
-    outputs = tf.nest.map_structure(lambda each: tf.TensorArray(each.dtype, count).write(0, each), first)
-    _, totals, outputs = tf.while_loop(
-        lambda number, *_: number < whole,
-        lambda number, *state: (number + 1, *add_piece(number, number * piece, piece, *state)),
-        (1, totals, outputs),
-        parallel_iterations=1,
-    )
+    first, totals, parts = take_piece(0, piece)
+    start = 1, totals, [tf.TensorArray(each.dtype, whole).write(0, each) for each in parts]
+    _, totals, arrays = tf.while_loop(lambda number, *_: number < whole, add_piece, start, parallel_iterations=1)
+    joined = [
+        tf.reshape(array.stack(), (-1, *keras.ops.shape(like)[1:])) for array, like in zip(arrays, parts, strict=True)
+    ]
     if rest:
-        totals, outputs = add_piece(whole, whole * piece, rest, totals, outputs)
+        with tf.control_dependencies(totals):
+            _, values, parts = take_piece(whole * piece, rest)
+        totals, joined = (
+            list(map(tf.add, totals, values)),
+            [tf.concat(each, 0) for each in zip(joined, parts, strict=True)],
+        )
 
-    def join(kept: tf.TensorArray, like: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(kept.stack(), (count * piece, *keras.ops.shape(like)[1:]))[:size]
+    summed, laid = iter(totals), iter(joined)
+    output = tf.nest.map_structure(lambda like: tf.ensure_shape(next(laid), (size, *like.shape[1:])), first.output)
 
-    gradients = iter(totals[1:])
-    output = tf.nest.map_structure(join, outputs, first)
-    return BackwardPass(totals[0], output, [next(gradients) if is_used else None for is_used in used])
+    def gradient_like(like: Any) -> Any:
+        if isinstance(like, tf.IndexedSlices):
+            return tf.IndexedSlices(next(laid), next(laid), like.dense_shape)
+        return None if like is None else next(summed)
+
+    return BackwardPass(next(summed), output, list(map(gradient_like, first.gradients)))
 
 
 def rows_of(tensor: tf.Tensor, start: Any, count: int) -> tf.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,7 +66,7 @@ def make_optimizer(config: Config, model: keras.Model, weights: Sequence[Any], e
     is_object = isinstance(given, keras.optimizers.Optimizer)
     known = optimized_weights(given) if is_object and given.built else []
     has_state = same_weights(known, weights) if exact else has_weights(known, weights)
-    is_unchanged = not options and all(config.get(key) is None for key in ("clip_norm", "decay"))
+    is_unchanged = not options and all(config.get(key) is None for key in ("clip_norm", "clip_value", "decay"))
     if is_object and given is getattr(model, "optimizer", None) and is_unchanged and (has_state or not given.built):
         optimizer = given
     else:  # a config may serve many models, so its object is copied
@@ -92,14 +92,22 @@ def has_weights(known: Sequence[Any], wanted: Sequence[Any]) -> bool:
 
 
 def apply_gradients(optimizer: Any, weights: Sequence[Any], gradients: Sequence[Any], clip_value: float | None) -> None:
-    """One update. Keras takes only one kind of clipping, so values are clipped here, and then the norm there."""
-    if clip_value is not None:
+    """One update. Keras takes only one kind of clipping, so beside a norm the values are clipped here."""
+    if clip_value is not None and inner_optimizer(optimizer).clipvalue is None:
         limit = optimizer.scale_loss(clip_value)
-        dense = (each if each is None else tf.convert_to_tensor(each) for each in gradients)
         # Loss scaling must still see an overflow, so infinities become NaN.
-        gradients = [each if each is None else tf.clip_by_value(each, -limit, limit) + 0 * each for each in dense]
+        gradients = [
+            map_values(lambda values: tf.clip_by_value(values, -limit, limit) + 0 * values, each) for each in gradients
+        ]
     with _keeping_frozen(optimizer, weights):
         optimizer.apply(gradients, weights)
+
+
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Any) -> Any:
+    """A gradient with other values. An embedding's stays sparse, since Keras's optimizers treat that differently."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+    return None if gradient is None else function(gradient)
 
 
 def use_moving_averages(optimizer: Any, trainable: Sequence[Any]) -> None:
@@ -131,13 +139,15 @@ def _new_optimizer(config: Config, given: Any, options: dict[str, Any]) -> Any:
     if config.get("decay") is not None:
         rate = options["learning_rate"] if "learning_rate" in options else float(make(**options).learning_rate)
         options = options | {"learning_rate": _make_schedule(config["decay"], rate)}
-    if config.get("clip_norm") is not None:
+    norm, value = config.get("clip_norm"), config.get("clip_value")
+    if norm is not None or value is not None:
         plain = make(**options)
-        if own := [name for name in ("clipnorm", "clipvalue") if getattr(plain, name) is not None]:
-            raise ValueError(
-                f"The optimizer has its own `{own[0]}` beside 'clip_norm'. Use 'clip_norm' and 'clip_value'."
-            )
-        options = options | {"global_clipnorm": config["clip_norm"]}
+        if norm is not None and (own := [name for name in ("clipnorm", "clipvalue") if getattr(plain, name)]):
+            raise ValueError(f"The optimizer has its own `{own[0]}` beside 'clip_norm'. Give both in the config.")
+        has_norm = plain.clipnorm or plain.global_clipnorm
+        options = options | (
+            {"global_clipnorm": norm} if norm is not None else {} if has_norm else {"clipvalue": value}
+        )
     return make(**options)
 
 

@@ -94,7 +94,11 @@ def backward_on_replicas(
     def on_replica(local: int) -> tuple[Any, ...]:
         rows, share = places[local]
         loss, output, gradients = backward([each[rows] for each in tensors], share)
-        return loss, output, [None if each is None else tf.convert_to_tensor(each) for each in gradients]
+        return (
+            loss,
+            output,
+            [(each.values, each.indices) if isinstance(each, tf.IndexedSlices) else each for each in gradients],
+        )
 
     with ExitStack() as changes:
         for each in layers_in(model):
@@ -103,7 +107,9 @@ def backward_on_replicas(
         numbers = strategy.experimental_distribute_values_from_function(place_of)
         losses, outputs, gradients = strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (numbers,))
 
-    def total(parts: Any) -> Any:
+    def total(parts: Any, weight: Any = None) -> Any:
+        if isinstance(parts, tuple):  # an embedding's gradient stays sparse
+            return tf.IndexedSlices(*(strategy.gather(each, 0) for each in parts), tf.constant(weight.shape))
         return None if parts is None else strategy.reduce("SUM", parts, None)
 
     def whole(parts: Any) -> Any:
@@ -111,7 +117,7 @@ def backward_on_replicas(
         return tf.ensure_shape(strategy.gather(parts, 0)[:size], (size, *first.shape[1:]))
 
     output = tf.nest.map_structure(whole, outputs) if needs_output() else None
-    return BackwardPass(total(losses), output, list(map(total, gradients)))
+    return BackwardPass(total(losses), output, list(map(total, gradients, model.trainable_weights)))
 
 
 def as_one_replica(strategy: Any) -> AbstractContextManager[None]:
