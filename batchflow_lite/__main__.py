@@ -1,5 +1,5 @@
 import sys
 
-from batchflow_lite.cli import main
+from batchflow_lite.cli.command import main
 
 sys.exit(main())

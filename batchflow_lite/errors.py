@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from types import ModuleType
 from typing import Any
 
-_MOST_NAMES_LISTED = 20
+MAX_NAMES_LISTED = 20
 
 
 class SkipBatchException(Exception):
@@ -35,7 +35,7 @@ class NewerFormatError(FileFormatError):
 
 
 class TableError(ValueError):
-    """A table cannot be read, or could be read wrongly. The message says where, and which option mends it."""
+    """A table cannot be read, or could be read wrongly. The message says where, and which option fixes it."""
 
 
 class SpecError(ValueError):
@@ -90,7 +90,7 @@ def unknown(kind: str, name: object, known: Iterable[object]) -> str:
     message = f"Unknown {kind} {name!r}."
     if match := nearest(name, names):
         return f"{message} Did you mean {match[0]!r}?"
-    if 0 < len(names) <= _MOST_NAMES_LISTED:
+    if 0 < len(names) <= MAX_NAMES_LISTED:
         return f"{message} Expected one of: {', '.join(names)}."
     return message
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.errors import check_names, import_extra
-from batchflow_lite.parallel.turns import await_turn
+from batchflow_lite.parallel.ordering import wait_in_order
 from batchflow_lite.rng import as_seed, make_rng
 
 _ALIASES = {
@@ -18,7 +18,7 @@ _ALIASES = {
     "mvn": "multivariate_normal", "mn": "multinomial", "randint": "integers",
 }  # fmt: skip
 _SCIPY_NAMES = {"normal": "norm", "exponential": "expon", "integers": "randint"}
-_MOST_REJECTED = 10**7
+MAX_REJECTED = 10**7
 
 _lent: ContextVar[np.random.Generator | None] = ContextVar("lent_generator", default=None)
 
@@ -65,7 +65,7 @@ class Sampler:
         """The generator to draw from."""
         if (lent := _lent.get()) is not None:
             return lent
-        await_turn()  # all batches share this one
+        wait_in_order()  # all batches share this one
         if self._own is None:
             self._own = make_rng(self.seed)
         return self._own
@@ -198,10 +198,10 @@ class _Truncated(Sampler):
     def sample(self, size: int) -> np.ndarray:
         kept, found, drawn = [self._base.sample(0)], 0, 0
         while found < size:
-            if not found and drawn > _MOST_REJECTED:
+            if not found and drawn > MAX_REJECTED:
                 raise ValueError(f"None of {drawn:,} points passed the truncation. Are `low` and `high` right?")
             share = (found + self._prob) / (drawn + 1)
-            points = self._base.sample(min(int((size - found) / share * 1.1) + 1, max(size, _MOST_REJECTED // 10)))
+            points = self._base.sample(min(int((size - found) / share * 1.1) + 1, max(size, MAX_REJECTED // 10)))
             kept.append(points[self._passes(points)])
             found, drawn = found + len(kept[-1]), drawn + len(points)
         return np.concatenate(kept)[:size]

@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.data.making import has_code
+from batchflow_lite.data.batch_factory import has_code
 from batchflow_lite.data.schedule import SCHEDULE_OPTIONS
+from batchflow_lite.expressions import Resource
 from batchflow_lite.expressions.binder import has_expression
 from batchflow_lite.pipeline import Pipeline
-from batchflow_lite.pipeline.lone import batch_class_for
-from batchflow_lite.pipeline.model_files import SaveModel
-from batchflow_lite.pipeline.model_store import ImportModel, InitModel, ModelDeclaration, is_pipeline
-from batchflow_lite.pipeline.plan import Declaration, Plan, Step
-from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.steps import Action, Group
-from batchflow_lite.pipeline.table_steps import Dump, with_formats
-from batchflow_lite.pipeline.variables import InitVariable
-from batchflow_lite.pipeline.vocabulary import VOCABULARY
+from batchflow_lite.pipeline.core import ModelDeclaration, Plan, State, Step, state_of
+from batchflow_lite.pipeline.core.plan import Declaration
+from batchflow_lite.pipeline.engine.single_batch import batch_class_for
+from batchflow_lite.pipeline.serialization.model_files import SaveModel
+from batchflow_lite.pipeline.serialization.registry import REGISTRY
+from batchflow_lite.pipeline.steps.actions import Action, Group
+from batchflow_lite.pipeline.steps.columns import with_formats
+from batchflow_lite.pipeline.steps.declarations import ImportModel, InitModel, InitVariable
+from batchflow_lite.pipeline.steps.dump import Dump
 from batchflow_lite.storage import archive
 
 
@@ -33,29 +34,33 @@ def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(pipeline, Pipeline):
         raise TypeError(f"Expected save(pipeline, path), found {type(pipeline).__name__} in place of the pipeline.")
-    state, plan, batch_class = pipeline._state, pipeline._plan, batch_class_for(pipeline._state)
+    state = state_of(pipeline)
+    plan, batch_class = state.plan, batch_class_for(state)
     config = state.config.copy()
     config.pop(_spent_keys(state), None)
     content: dict[str, Any] = {
         "declarations": _declarations(state),
-        **{part: _without_data(getattr(plan, part), state) for part in ("before", "steps", "after")},
+        **{
+            part: _without_data(getattr(plan.for_class(batch_class), part), state)
+            for part in ("before", "steps", "after")
+        },
         "namespaces": plan.namespaces,
         "batch_classes": (batch_class,) if has_code(batch_class) else (),
         "config": config,
-        "options": _schedule_of(pipeline._options),
+        "options": _schedule_of(state.options),
         "variables": {name: state.variables.get(name) for name in state.variables.names},
-        "stored_at": state.stored_at,
+        "stored_at": state.variables.stored_at,
         "cursor": state.cursor,
     }
     if state.dataset is not None:
         content["steps"] = with_formats(content["steps"], state.dataset)
     data = list(_data_of(state))
 
-    def objection(value: Any) -> str | None:
+    def describe_data(value: Any) -> str | None:
         is_data = isinstance(value, np.ndarray) and any(np.may_share_memory(value, each) for each in data)
-        return "an array of the dataset" if is_data else VOCABULARY.objection(value)
+        return "an array of the dataset" if is_data else REGISTRY.describe_data(value)
 
-    archive.write(path, "pipeline", content, replace(VOCABULARY, objection=objection))
+    archive.write(path, "pipeline", content, replace(REGISTRY, describe_data=describe_data))
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False) -> Pipeline:
@@ -64,13 +69,15 @@ def load(path: str | os.PathLike[str], *, trust: bool = False) -> Pipeline:
     Built-in steps and Keras models load without running any code from the file. A file with users' own classes
     or functions loads only with `trust=True`, which lets it run any code.
     """
-    content = archive.read(path, "pipeline", VOCABULARY, trust)
+    content = archive.read(path, "pipeline", REGISTRY, trust)
     parts = ("declarations", "before", "steps", "after", "namespaces", "batch_classes")
-    pipeline = Pipeline(config=content["config"])._with_plan(Plan(**{part: content[part] for part in parts}))
-    pipeline._options = _schedule_of(content["options"])
-    state = pipeline._state
+    pipeline: Pipeline = state_of(Pipeline(config=content["config"])).with_plan(
+        Plan(**{part: content[part] for part in parts})
+    )
+    state = state_of(pipeline)
+    state.options.update(_schedule_of(content["options"]))
     state.variables.values.update(content["variables"])
-    state.stored_at, state.cursor = content["stored_at"], content["cursor"]
+    state.variables.stored_at, state.cursor = content["stored_at"], content["cursor"]
     return pipeline
 
 
@@ -98,8 +105,8 @@ def _data_of(state: State) -> Iterator[np.ndarray]:
         sources += source.values() if isinstance(source, dict) else source if isinstance(source, tuple) else [source]
     yield from (each for each in sources if isinstance(each, np.ndarray))
     for declaration in state.models.declarations.values():
-        if isinstance(declaration, ImportModel) and is_pipeline(other := state.evaluate(declaration.source)):
-            yield from _data_of(other._state)
+        if (other := declaration.other_pipeline(state)) is not None:
+            yield from _data_of(state_of(other))
 
 
 def _without_data(steps: tuple[Step, ...], state: State) -> tuple[Step, ...]:
@@ -123,9 +130,7 @@ def _spent_keys(state: State) -> list[Any]:
 
 
 def _config_keys(value: Any, state: State) -> list[Any]:
-    binder = state.binder()
-    binder.reader(value)
-    return [name for kind, name in binder.effects.reads if kind == "C" and name is not None]
+    return list(state.binder().effects_of(value).names_read(Resource.CONFIG) - {None})
 
 
 def _schedule_of(options: dict[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def assert_close(first, second, tolerance=1e-5):
         np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance)
 
 
-class WindowLog(list):
+class FlushLog(list):
     """The number of steps in each call of a compiled program."""
 
     def __enter__(self):

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
-from batchflow_lite.parallel.turns import await_turn
+from batchflow_lite.parallel.ordering import wait_in_order
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -62,7 +62,7 @@ def wrapping(method: Callable[..., Any], call: functools.partial[Any]) -> Any:
 
 
 def _call_locked(method: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
-    await_turn()  # first, since a later batch that held the lock while it waited would block an earlier one
+    wait_in_order()  # first, since a later batch that held the lock while it waited would block an earlier one
     with _locks.setdefault(name, threading.RLock()):
         return method(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
 from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import check_names, unknown
-from batchflow_lite.parallel.turns import Absent
+from batchflow_lite.parallel.ordering import Unavailable
 from batchflow_lite.rng import fresh_seed, stream
 from batchflow_lite.rows import Named, join_rows
 from batchflow_lite.tables.options import FORMATS, is_table_path
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 AnyBatch = TypeVar("AnyBatch", bound="Batch")
 
-_MOST_SOURCES_KEPT = 8
+MAX_SOURCES_KEPT = 8
 _reading = threading.RLock()
 
 #: While a parallel action works on one item, the function that gives that item's generator.
@@ -59,7 +59,7 @@ class RunContext:
         key = identity, how
         with _reading:
             if key not in self._sources:
-                if len(self._sources) == _MOST_SOURCES_KEPT:
+                if len(self._sources) == MAX_SOURCES_KEPT:
                     del self._sources[next(iter(self._sources))]
                 self._sources[key] = parts, read()  # `parts` keeps the ids in use
             return self._sources[key][1]
@@ -171,7 +171,7 @@ class Batch:
         index = index_of(self).detached()
         own = {name: getattr(self, name) for name, column in self._columns.items() if not column.error}
         unreadable = {name: column for name, column in self._columns.items() if column.error}
-        absent = None if self._run.pipeline is None else Absent()
+        absent = None if self._run.pipeline is None else Unavailable()
         run = RunContext(self._run.seed, absent, first_batch=self._run.first_batch, total=self._run.total)
         place = {"_whole": index, "_index": index, "_positions": index.positions}
         return self.__dict__ | own | place | {"_columns": unreadable, "_run": run}
@@ -421,6 +421,20 @@ def refuse_reserved(names: Iterable[str]) -> None:
 def take_shadowed(batch: Batch) -> None:
     """Load now the columns that class attributes hide from `__getattr__`."""
     attach(batch, {name: column for name, column in batch._columns.items() if hasattr(type(batch), name)})
+
+
+def run_of(batch: Batch) -> RunContext:
+    return batch._run
+
+
+def number_of(batch: Batch) -> int:
+    """The batch's number over all of its pipeline's runs, from 0."""
+    return batch._number
+
+
+def positions_in(batch: Batch, index: DatasetIndex) -> np.ndarray | None:
+    """The positions of the batch's items in the root of an index, or `None` if they are not from there."""
+    return batch._positions if batch._whole.root is index.root else None
 
 
 def index_of(batch: Batch) -> DatasetIndex:

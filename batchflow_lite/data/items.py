@@ -13,7 +13,7 @@ from batchflow_lite.data.actions import action, wrapping
 from batchflow_lite.data.batch import AnyBatch, Batch, filled, index_of, item_random, random_of, set_component
 from batchflow_lite.data.per_item import PerItem, for_row
 from batchflow_lite.errors import check_names
-from batchflow_lite.parallel.turns import gated, refuse_turn
+from batchflow_lite.parallel.ordering import gated, refuse_shared_state
 from batchflow_lite.rng import fresh_seed, stream
 from batchflow_lite.rows import stack_items
 
@@ -275,7 +275,7 @@ def _attempt_remotely(function: Callable[..., Any], seed: int, owner: Any, call:
     before = dict(getattr(owner, "__dict__", {}))
     for array in (each for each in before.values() if isinstance(each, np.ndarray)):
         array.flags.writeable = False
-    with gated(refuse_turn):
+    with gated(refuse_shared_state):
         result = _attempt(function, seed, call)
     after = getattr(owner, "__dict__", {})
     changed = any(before.get(name) is not value for name, value in after.items() if not name.startswith("_"))

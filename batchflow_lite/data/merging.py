@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch, filled, set_component
+from batchflow_lite.data.batch_factory import attach_to_run
 from batchflow_lite.data.index import DatasetIndex
 
 
@@ -24,7 +25,7 @@ def merge(
 
     def part(rows: slice) -> Batch:
         batch = batch_class(whole.at_root_positions(positions[rows]))
-        batch._run, batch._number = first._run, first._number
+        attach_to_run(batch, first._run, first._number)
         for name, values in joined.items():
             set_component(batch, name, getattr(values, "iloc", values)[rows])
         return batch

@@ -80,7 +80,7 @@ class Cursor:
         return Cursor(self.seed, epoch, self.batch, epoch, self.batch)
 
 
-class Walk:
+class BatchIterator:
     """Moves a cursor through `positions` as a schedule says. A batch never spans two epochs."""
 
     def __init__(self, positions: np.ndarray, schedule: Schedule, cursor: Cursor) -> None:
@@ -152,7 +152,7 @@ class Walk:
             self._advance(full + (short > 0), len(piece))
         return np.concatenate(pieces), sizes
 
-    def fork(self) -> Walk:
+    def fork(self) -> BatchIterator:
         """A walk from here that moves on its own."""
         twin = copy.copy(self)
         twin.cursor = copy.copy(self.cursor)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-_MOST_NAMES = 500
-_recent: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_MOST_NAMES))
+MAX_NAMES = 500
+_recent: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=MAX_NAMES))
 
 
 def offer(letter: str, names: Iterable[object]) -> None:

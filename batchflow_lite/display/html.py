@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MOST_ROWS = 50
+MAX_ROWS = 50
 PREVIEW_ROWS = 5
-_MOST_COLUMNS = 12
+MAX_COLUMNS = 12
 _LONGEST_TEXT = 200
 _LINE = "1px solid rgba(128,128,128,.35)"
 _CELL = f"text-align:left;vertical-align:top;padding:3px 14px 3px 0;border:0;border-top:{_LINE};max-width:none"
@@ -42,7 +42,7 @@ def card(title: str, summary: str, *tables: Table) -> str:
 
 def preview(ids: Sequence[Any], columns: Mapping[str, Sequence[Any]]) -> Table:
     """The first items, with a column for each component."""
-    names = list(columns)[:_MOST_COLUMNS]
+    names = list(columns)[:MAX_COLUMNS]
     rows = [[each, *(columns[name][row] for name in names)] for row, each in enumerate(ids[:PREVIEW_ROWS])]
     return Table("First items", ["id", *names], rows if names else [])
 
@@ -64,8 +64,8 @@ def summarize(value: Any) -> str:
 
 
 def _section(table: Table) -> str:
-    hidden = len(table.rows) - MOST_ROWS
-    rows = [*table.rows[:MOST_ROWS], *[[f"and {hidden:,} more"]] * (hidden > 0)]
+    hidden = len(table.rows) - MAX_ROWS
+    rows = [*table.rows[:MAX_ROWS], *[[f"and {hidden:,} more"]] * (hidden > 0)]
     body = _row("th", table.header) + "".join(_row("td", each) for each in rows)
     return (
         f'<details open style="margin-top:8px"><summary style="cursor:pointer">{_content(table.title)}</summary>'

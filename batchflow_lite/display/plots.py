@@ -10,12 +10,12 @@ import numpy as np
 
 from batchflow_lite.errors import import_extra
 
-_MOST_POINTS = 1000
-_MOST_LINES = 12
+MAX_POINTS = 1000
+MAX_LINES = 12
 _GRID_COLUMNS = 8
 _LONGEST_TITLE = 18
-_MOST_NUMBERED_CLASSES = 20
-_MOST_SCATTERED = 20_000
+MAX_NUMBERED_CLASSES = 20
+MAX_SCATTERED = 20_000
 
 
 @functools.cache
@@ -51,12 +51,12 @@ def plot_histories(histories: Mapping[str, tuple[np.ndarray, np.ndarray]], log: 
     """Lines on one axis of steps. Each history is its steps, and a row of values for each step."""
     figure, axes = _new_figure(7, 4)
     for name, (steps, rows) in histories.items():
-        if rows.shape[1] > _MOST_LINES:
-            raise ValueError(f"{name!r} has {rows.shape[1]} values at each step. At most {_MOST_LINES} can be plotted.")
+        if rows.shape[1] > MAX_LINES:
+            raise ValueError(f"{name!r} has {rows.shape[1]} values at each step. At most {MAX_LINES} can be plotted.")
         for column, values in enumerate(rows.T):
             label = _literal(name if rows.shape[1] == 1 else f"{name}[{column}]")
-            starts = np.linspace(0, len(steps), min(len(steps), _MOST_POINTS // 4), endpoint=False).astype(int)
-            if len(steps) <= _MOST_POINTS:
+            starts = np.linspace(0, len(steps), min(len(steps), MAX_POINTS // 4), endpoint=False).astype(int)
+            if len(steps) <= MAX_POINTS:
                 axes.plot(steps, values, label=label, marker="." if len(steps) <= 50 else None, linewidth=1.2)
                 continue
             # A long history is drawn as its local means, in a band from its least to its greatest values.
@@ -67,7 +67,7 @@ def plot_histories(histories: Mapping[str, tuple[np.ndarray, np.ndarray]], log: 
             axes.fill_between(middles, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if log is None:
         log = all(rows.min() > 0 for _, rows in histories.values()) and any(
-            rows.max() > 100 * np.median(rows[-_MOST_POINTS:]) for _, rows in histories.values()
+            rows.max() > 100 * np.median(rows[-MAX_POINTS:]) for _, rows in histories.values()
         )
     axes.set(xlabel="step", yscale="log" if log else "linear")
     axes.grid(alpha=0.3)
@@ -84,13 +84,13 @@ def plot_confusion_matrix(matrix: np.ndarray, classes: Sequence[Any], normalize:
     figure, axes = _new_figure(side + 1, side)
     image = axes.imshow(values, cmap="Blues", vmin=0)
     figure.colorbar(image, label="share of the true class" if normalize else "items", shrink=0.8)
-    shown = range(0, len(classes), -(-len(classes) // (2 * _MOST_NUMBERED_CLASSES)))
+    shown = range(0, len(classes), -(-len(classes) // (2 * MAX_NUMBERED_CLASSES)))
     labels = [_literal(classes[number]) for number in shown]
     is_long = max(map(len, labels)) > 2
     axes.set_xticks(shown, labels, rotation=45 * is_long, ha="right" if is_long else "center", rotation_mode="anchor")
     axes.set_yticks(shown, labels)
     axes.set(xlabel="predicted", ylabel="true")
-    if len(classes) <= _MOST_NUMBERED_CLASSES:
+    if len(classes) <= MAX_NUMBERED_CLASSES:
         for (row, column), value in np.ndenumerate(values):
             colour = "white" if value > values.max() / 2 else "black"
             axes.text(
@@ -102,14 +102,14 @@ def plot_confusion_matrix(matrix: np.ndarray, classes: Sequence[Any], normalize:
 def plot_predictions(targets: np.ndarray, predictions: np.ndarray) -> Any:
     """Predicted against true values, which have a column for each output."""
     figure, axes = _new_figure(4.5, 4.5)
-    rows = np.random.default_rng(0).permutation(len(targets))[:_MOST_SCATTERED]
+    rows = np.random.default_rng(0).permutation(len(targets))[:MAX_SCATTERED]
     for output in range(targets.shape[1]):
         points = targets[rows, output], predictions[rows, output]
         axes.scatter(*points, s=8, alpha=0.5, linewidths=0, label=f"output {output}")
     axes.axline((targets.mean(),) * 2, slope=1, color="black", linewidth=0.7)
     axes.set(xlabel="true", ylabel="predicted")
     axes.set_aspect("equal", "datalim")
-    if 1 < targets.shape[1] <= _MOST_LINES:
+    if 1 < targets.shape[1] <= MAX_LINES:
         axes.legend()
     return figure
 
@@ -162,7 +162,7 @@ def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], acros
     for name, (x, y) in groups.items():
         at, values = np.array(x if is_numeric else [places[str(each)] for each in x]), np.array(y, float)
         distinct = np.unique(at)
-        is_grid = len(distinct) <= _MOST_LINES
+        is_grid = len(distinct) <= MAX_LINES
         points = axes.scatter(
             at, values, s=18, alpha=0.4 if is_grid else 0.9, label=None if is_grid else _literal(name)
         )
@@ -171,7 +171,7 @@ def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], acros
             axes.plot(distinct, means, "-o", color=points.get_facecolor()[0][:3], label=_literal(name))
     if is_numeric and min(every) > 0 and max(every) >= 10 * min(every):
         axes.set_xscale("log")
-    if not is_numeric or len(set(every)) <= _MOST_LINES:
+    if not is_numeric or len(set(every)) <= MAX_LINES:
         ticks = places or {f"{each:g}": each for each in set(every)}
         axes.set_xticks(list(ticks.values()), map(_literal, ticks))
         axes.tick_params("x", which="minor", bottom=False, labelbottom=False)

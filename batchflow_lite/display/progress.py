@@ -10,14 +10,14 @@ class Bar:
     """A tqdm bar for terminals and notebooks that shows the latest `readings`, such as the loss."""
 
     def __init__(
-        self, total: int | None, done: int, readings: Mapping[str, float], title: str | None = None, unit: str = "batch"
+        self, total: int | None, done: int, logs: Mapping[str, float], title: str | None = None, unit: str = "batch"
     ) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "IProgress not found")  # the text bar serves without ipywidgets
             from tqdm.auto import tqdm
 
         self._bar = tqdm(desc=title, total=total, initial=done, unit=unit, miniters=1, dynamic_ncols=True)
-        self._readings = readings
+        self._readings = logs
         self._shown: dict[str, float] = {}
 
     def show(self, done: int) -> None:

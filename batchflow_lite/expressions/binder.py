@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, Protocol
 
 from batchflow_lite.config import Config
@@ -35,17 +36,33 @@ class Scope(Protocol):
     def model(self, name: str) -> Any: ...
 
 
+class Resource(StrEnum):
+    """What a step can read or write. The values are the letters of the expressions."""
+
+    BATCH = "B"
+    VARIABLE = "V"
+    CONFIG = "C"
+    DATASET = "D"
+    MODEL = "M"
+    ITERATION = "I"
+    OTHER_PIPELINE = "other pipeline"
+
+
+#: Unless a step stores in them, these are the same for all batches.
+SETTINGS = (Resource.CONFIG, Resource.DATASET)
+
+
 @dataclass
 class Effects:
-    """What some steps touch. Places are pairs such as `('V', 'loss')`; the whole batch is `('B', None)`."""
+    """What some steps touch. Each is a resource and a name in it, or `None` for the whole of it."""
 
-    reads: set[tuple[str, Any]] = field(default_factory=set)
-    writes: set[tuple[str, Any]] = field(default_factory=set)
+    reads: set[tuple[Resource, Any]] = field(default_factory=set)
+    writes: set[tuple[Resource, Any]] = field(default_factory=set)
     #: Users' code runs, and may touch anything.
     opaque: bool = False
     #: Users' code runs, and may change the batch but reads no model.
     edits_batch: bool = False
-    #: The result depends on when it is worked out, as a random draw does.
+    #: The result depends on when it is evaluated, as a random draw does.
     ordered: bool = False
 
     @classmethod
@@ -61,8 +78,14 @@ class Effects:
         return total
 
     @property
-    def touches(self) -> set[tuple[str, Any]]:
+    def touches(self) -> set[tuple[Resource, Any]]:
         return self.reads | self.writes
+
+    def names_read(self, resource: Resource) -> set[Any]:
+        return {name for kind, name in self.reads if kind is resource}
+
+    def names_written(self, resource: Resource) -> set[Any]:
+        return {name for kind, name in self.writes if kind is resource}
 
     @property
     def runs_user_code(self) -> bool:
@@ -70,7 +93,7 @@ class Effects:
 
 
 class Bindable(ABC):
-    """An argument that is worked out for each batch."""
+    """An argument that is evaluated for each batch."""
 
     @abstractmethod
     def _reader(self, binder: Binder) -> Reader: ...
@@ -90,7 +113,7 @@ class Binder:
         self.draws_per_item = False
 
     def reader(self, value: Any) -> Reader:
-        """A function that gives `value` for a batch, with the expressions in it worked out."""
+        """A function that gives `value` for a batch, with the expressions in it evaluated."""
         if isinstance(value, Bindable):
             return value._reader(self)
         if not has_expression(value):
@@ -132,20 +155,24 @@ class Binder:
 
         return write_each
 
-    def is_fixed(self, value: Any) -> bool:
-        """Whether `value` is the same for all batches of a run: it comes from the config and the dataset alone."""
+    def effects_of(self, value: Any) -> Effects:
+        """What evaluating `value` would touch. This binder's own effects stay as they are."""
         probe = Binder(self.scope, self.batch_class)
         probe.reader(value)
-        effects = probe.effects
-        return not (effects.opaque or effects.ordered) and all(kind in "CD" for kind, _ in effects.reads)
+        return probe.effects
+
+    def is_fixed(self, value: Any) -> bool:
+        """Whether `value` is the same for all batches of a run: it comes from the config and the dataset alone."""
+        effects = self.effects_of(value)
+        return not (effects.opaque or effects.ordered) and all(kind in SETTINGS for kind, _ in effects.reads)
 
     def fixed(self, value: Any, role: str) -> Any:
-        """The value of something that is worked out once for each run, such as a name."""
+        """The value of something that is evaluated once for each run, such as a name."""
         if not has_expression(value):
             return value
         probe = Binder(self.scope, self.batch_class)
         read = probe.reader(value)
-        if probe.effects.ordered or any(kind not in "CD" for kind, _ in probe.effects.reads):
+        if probe.effects.ordered or any(kind not in SETTINGS for kind, _ in probe.effects.reads):
             raise TypeError(f"{role} is fixed for a run, so it can come from C or D but not from {value!r}.")
         return read(Batch(0))
 

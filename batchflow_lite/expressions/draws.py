@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch, random_of
+from batchflow_lite.data.batch import Batch, number_of, random_of
 from batchflow_lite.data.per_item import PerItem
 from batchflow_lite.expressions.binder import Binder, Reader, Writer, has_expression
 from batchflow_lite.expressions.tree import Expression, describe, describe_arguments
@@ -34,7 +34,7 @@ class Draw(Expression):
         binder.draws_per_item, binder.effects.ordered = for_each_item, True
 
         def read(batch: Batch) -> Any:
-            random = random_of(batch) if seed is None else stream(seed, "draw", batch._number)
+            random = random_of(batch) if seed is None else stream(seed, "draw", number_of(batch))
             if not for_each_item:
                 return call(draw, batch, random)
             return call(_draw_for_items, batch, draw, len(batch), random)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar
 
-from batchflow_lite.data.batch import Batch, iteration_of, set_component
+from batchflow_lite.data.batch import Batch, iteration_of, run_of, set_component
 from batchflow_lite.display.completion import offered
 from batchflow_lite.errors import UnknownNameError, check_names, unknown
-from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Scope, Writer
+from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Resource, Scope, Writer
 from batchflow_lite.expressions.modes import COMBINE, MERGE, read_mode
 from batchflow_lite.expressions.tree import Call, Expression, Operation, describe, describe_arguments
 
@@ -21,16 +21,16 @@ from batchflow_lite.expressions.tree import Call, Expression, Operation, describ
 class Place(Expression):
     """Something with a name in a batch, pipeline or dataset."""
 
-    _letter: ClassVar[str]
+    _resource: ClassVar[Resource]
 
     _name: Any = None
     _mode: str = "w"
     #: Another pipeline to look in.
     _pipeline: Any = None
 
-    def _locate(self, binder: Binder, noted_in: set[tuple[str, Any]]) -> tuple[Scope, Any]:
+    def _locate(self, binder: Binder, noted_in: set[tuple[Resource, Any]]) -> tuple[Scope, Any]:
         name = binder.fixed(self._name, f"The name in {self!r}")
-        noted_in.add((self._letter, name))
+        noted_in.add((self._resource, name))
         if self._pipeline is None:
             return binder.scope, name
         binder.effects.opaque = True
@@ -38,11 +38,11 @@ class Place(Expression):
 
     def __repr__(self) -> str:
         name = "" if self._name is None else describe(self._name)
-        return f"{self._letter}({name})" if self._mode == "w" else f"{self._letter}({name}, mode={self._mode!r})"
+        return f"{self._resource}({name})" if self._mode == "w" else f"{self._resource}({name}, mode={self._mode!r})"
 
 
 class Component(Place):
-    _letter = "B"
+    _resource = Resource.BATCH
 
     def _reader(self, binder: Binder) -> Reader:
         _, name = self._locate(binder, binder.effects.reads)
@@ -59,7 +59,7 @@ class Component(Place):
         self._note_properties(binder, name)
         if self._mode == "w":
             return lambda batch, value: set_component(batch, name, value)
-        binder.effects.reads.add(("B", name))
+        binder.effects.reads.add((Resource.BATCH, name))
         combine = COMBINE[self._mode]
         return lambda batch, value: set_component(batch, name, combine(getattr(batch, name, None), value))
 
@@ -70,7 +70,7 @@ class Component(Place):
 
 
 class Variable(Place):
-    _letter = "V"
+    _resource = Resource.VARIABLE
 
     def _reader(self, binder: Binder) -> Reader:
         scope, name = self._locate(binder, binder.effects.reads)
@@ -85,7 +85,7 @@ class Variable(Place):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Option(Place):
-    _letter = "C"
+    _resource = Resource.CONFIG
 
     #: Empty, or the one default.
     _default: tuple[Any, ...] = ()
@@ -107,13 +107,13 @@ class Option(Place):
 
 
 class DatasetAttribute(Place):
-    _letter = "D"
+    _resource = Resource.DATASET
 
     def _reader(self, binder: Binder) -> Reader:
         scope, name = self._locate(binder, binder.effects.reads)
 
         def read(batch: Batch) -> Any:
-            dataset = batch._run.dataset if scope.dataset is None else scope.dataset
+            dataset = run_of(batch).dataset if scope.dataset is None else scope.dataset
             if name is not None and not hasattr(dataset, name):
                 raise AttributeError(unknown("dataset attribute", name, dir(dataset)))
             return dataset if name is None else getattr(dataset, name)
@@ -127,7 +127,7 @@ class DatasetAttribute(Place):
 
 
 class NamedModel(Place):
-    _letter = "M"
+    _resource = Resource.MODEL
 
     def _reader(self, binder: Binder) -> Reader:
         scope, name = self._locate(binder, binder.effects.reads)
@@ -245,7 +245,7 @@ class W(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IF(Expression):
-    """`true` or `false`, as `condition` is. Only the one chosen is worked out."""
+    """`true` or `false`, as `condition` is. Only the one chosen is evaluated."""
 
     condition: Any
     true: Any
@@ -268,7 +268,7 @@ class Iteration(Expression):
     _kind: str
 
     def _reader(self, binder: Binder) -> Reader:
-        binder.effects.reads.add(("I", self._kind))
+        binder.effects.reads.add((Resource.ITERATION, self._kind))
         if self._kind == "current":
             return iteration_of
         if self._kind == "ratio":
@@ -276,9 +276,9 @@ class Iteration(Expression):
         return self._total
 
     def _total(self, batch: Batch) -> int:
-        if batch._run.total is None:
+        if (total := run_of(batch).total) is None:
             raise ValueError(f"{self!r} needs the length of the run: give `n_epochs` or `n_iters`.")
-        return batch._run.total
+        return total
 
     def __repr__(self) -> str:
         return f"I({self._kind!r})"

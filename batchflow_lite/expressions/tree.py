@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.batch import Batch, run_of
 from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Writer
-from batchflow_lite.parallel.turns import Absent
+from batchflow_lite.parallel.ordering import Unavailable
 
 #: Array methods that change nothing, so that calling them cannot be told from calling them later.
 _READING_METHODS = frozenset(
@@ -36,7 +36,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 class Expression(Bindable):
-    """A value that is worked out for each batch. Attributes, indexing, calls and arithmetic make new ones.
+    """A value that is evaluated for each batch. Attributes, indexing, calls and arithmetic make new ones.
 
     Fields are underscored, so that any public name can be an attribute of the value.
     """
@@ -88,7 +88,7 @@ class Expression(Bindable):
         return Call(template.format, (self,), {})
 
     def get(self, *, batch: Batch | None = None, pipeline: Any = None) -> Any:
-        """Work out the value now, as an action does with an expression that it received through `W`."""
+        """Evaluate the value now, as an action does with an expression that it received through `W`."""
         return eval_expr(self, batch=batch, pipeline=pipeline)
 
     def set(self, value: Any, *, batch: Batch | None = None, pipeline: Any = None) -> None:
@@ -98,15 +98,15 @@ class Expression(Bindable):
 
 
 def eval_expr(value: Any, *, batch: Batch | None = None, pipeline: Any = None) -> Any:
-    """`value`, with any expressions in it worked out now."""
+    """`value`, with any expressions in it evaluated now."""
     binder, batch = _bind_now(batch, pipeline)
     return binder.reader(value)(batch)
 
 
 def _bind_now(batch: Batch | None, pipeline: Any) -> tuple[Binder, Batch]:
     batch = Batch(0, pipeline=pipeline) if batch is None else batch
-    pipeline = batch._run.pipeline if pipeline is None else pipeline
-    scope: Any = _Outside() if pipeline is None else pipeline if isinstance(pipeline, Absent) else pipeline._state
+    pipeline = run_of(batch).pipeline if pipeline is None else pipeline
+    scope: Any = _Outside() if pipeline is None else pipeline if isinstance(pipeline, Unavailable) else pipeline._state
     return Binder(scope, type(batch)), batch
 
 

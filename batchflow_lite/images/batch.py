@@ -22,10 +22,10 @@ from batchflow_lite.images.color import ColorActions
 from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
 from batchflow_lite.images.geometric import GeometricActions
 from batchflow_lite.rows import as_objects, stack_items
-from batchflow_lite.storage.files import replacing
+from batchflow_lite.storage.files import atomic_write
 
 _NEARLY_EQUAL = 0.03
-_LEAST_SHOWN, _THUMBNAIL = 5, 96
+MIN_SHOWN, _THUMBNAIL = 5, 96
 
 
 class ImagesBatch(GeometricActions, ColorActions):
@@ -129,7 +129,7 @@ class ImagesBatch(GeometricActions, ColorActions):
     def _write(self, images: np.ndarray, paths: list[Path], are_masks: bool) -> None:
         contents = map_rows(self, lambda row: encode_image(images[row], paths[row].suffix, are_masks))
         for path, content in zip(paths, contents, strict=True):
-            with replacing(path, durable=False) as draft:
+            with atomic_write(path, durable=False) as draft:
                 draft.write_bytes(content)
 
     @property
@@ -180,7 +180,7 @@ def _thumbnail(value: Any) -> Any:
     is_image = (
         isinstance(value, np.ndarray) and value.dtype.kind in "fiub" and value.shape[2:] in ((), (1,), (3,), (4,))
     )
-    if not is_image or value.ndim < 2 or min(value.shape[:2]) < _LEAST_SHOWN:
+    if not is_image or value.ndim < 2 or min(value.shape[:2]) < MIN_SHOWN:
         return value
     pixels = value[:: -(-max(value.shape[:2]) // _THUMBNAIL), :: -(-max(value.shape[:2]) // _THUMBNAIL)]
     if pixels.dtype != np.uint8 or pixels.max() < 32:  # labels of a mask would all look black

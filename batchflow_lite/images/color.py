@@ -15,8 +15,8 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.images import photometry
 from batchflow_lite.images.applying import Part, apply, numbers, placer, shapes
 from batchflow_lite.images.files import as_pillow
+from batchflow_lite.parallel.ordering import wait_in_order
 from batchflow_lite.parallel.pools import map_items
-from batchflow_lite.parallel.turns import await_turn
 from batchflow_lite.samplers import Sampler
 
 
@@ -189,7 +189,7 @@ class ColorActions(Batch):
         if isinstance(noise, Sampler):
             return lambda part: noise.draw(part.images.size, random).reshape(part.images.shape)
         if callable(noise):
-            await_turn()  # it draws from a generator that all batches share
+            wait_in_order()  # it draws from a generator that all batches share
             return lambda part: noise(size=part.images.shape)
         deviations = self._constant(noise, "noise")
         return lambda part: random.standard_normal(part.images.shape, np.float32) * np.float32(deviations(part)) + mean

@@ -11,7 +11,7 @@ import numpy as np
 from batchflow_lite.errors import check_names
 
 _OPENCV_TYPES = (np.uint8, np.uint16, np.int16, np.float32, np.float64)
-_MAX_CHANNELS = 4
+MAX_CHANNELS = 4
 _BORDERS = {"const": "constant", "wrap": "wrap", "reflect": "reflect", "edge": "edge"}
 
 
@@ -20,7 +20,7 @@ def each_image(write: Callable[[int, Any, Any], Any], images: np.ndarray, shape:
     if images.dtype not in _OPENCV_TYPES:
         results = each_image(write, images.astype(np.float64), shape)
         return (results if images.dtype.kind == "f" else np.rint(results)).astype(images.dtype)
-    if images.shape[3] > _MAX_CHANNELS:
+    if images.shape[3] > MAX_CHANNELS:
         return np.concatenate(
             [each_image(write, each.copy(), shape) for each in np.split(images, images.shape[3], 3)], 3
         )
@@ -87,13 +87,13 @@ def window(
 def flip(images: np.ndarray, mode: str) -> np.ndarray:
     if mode == "ud":
         return images[:, ::-1].copy()
-    if images.dtype not in _OPENCV_TYPES or images.shape[3] > _MAX_CHANNELS:
+    if images.dtype not in _OPENCV_TYPES or images.shape[3] > MAX_CHANNELS:
         return images[:, :, ::-1].copy()
     return cv2.flip(images.reshape(-1, *images.shape[2:]), 1).reshape(images.shape)  # all as one tall image
 
 
 def _sampling(nearest: bool, fill: Any) -> tuple[int, int, tuple[float, ...]]:
-    colour = tuple(map(float, fill)) if np.ndim(fill) else (float(fill),) * _MAX_CHANNELS
+    colour = tuple(map(float, fill)) if np.ndim(fill) else (float(fill),) * MAX_CHANNELS
     return cv2.INTER_NEAREST if nearest else cv2.INTER_LINEAR, cv2.BORDER_CONSTANT, colour
 
 

@@ -15,14 +15,14 @@ from batchflow_lite.images.geometry import each_image
 _LUMA = np.array([0.299, 0.587, 0.114])
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 #: Noise takes floats a little past 1. Far past it, they are on another scale.
-_MAX_FLOAT = 4
+MAX_FLOAT = 4
 
 
 def white_of(images: np.ndarray) -> int:
     """The brightest value: 1 for floats, 65535 for 16 bits, and otherwise 255."""
     if images.dtype.kind != "f":
         return 1 if images.dtype == bool else 65535 if images.dtype == np.uint16 else 255
-    if (high := images.max()) > _MAX_FLOAT:
+    if (high := images.max()) > MAX_FLOAT:
         raise ValueError(
             f"This action takes floats to run from 0 to 1, but found {high:g}. Put multiply(1 / 255) before it, "
             "or keep the images whole numbers with preserve_type=True."

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.protocol import fetch_names, name_feeds
+from batchflow_lite.models.base import fetch_names, name_feeds
 
 _METHODS = {"predictions": "predict", "labels": "predict", "proba": "predict_proba", "decision": "decision_function"}
 

@@ -10,15 +10,15 @@ import ray
 
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel import cluster
-from batchflow_lite.parallel.parcels import Host, Parcel, pack
+from batchflow_lite.parallel.pickling import Payload, WorkerHost, pack
 from batchflow_lite.parallel.process_state import Environment
-from batchflow_lite.parallel.remote import RemoteWorker, Shipment
+from batchflow_lite.parallel.remote import RemoteWorker, SharedFunction
 
 #: Enough to keep actors off nodes with no CPUs. With a whole one, two open runs could wait for each other for ever.
 _CPU_SHARE = 0.01
 
 
-class _ActorHost(Host):
+class _ActorHost(WorkerHost):
     def open(self, array: Any) -> Any:
         return ray.get(array)  # a read-only view of the node's object store
 
@@ -36,10 +36,10 @@ class ActorWorker(RemoteWorker):
         return cluster.count_cpus()
 
     @staticmethod
-    def prepare(function: Callable[..., Any], copies_state: bool) -> Shipment:
+    def prepare(function: Callable[..., Any], copies_state: bool) -> SharedFunction:
         cluster.connect()
         content, arrays = pack(function, shares_arrays=True, copies_state=copies_state)
-        return Shipment(Parcel(content, [ray.put(each) for each in arrays]), copies_state)
+        return SharedFunction(Payload(content, [ray.put(each) for each in arrays]), copies_state)
 
     def _launch(self) -> Any:
         return _actor_class().remote()
@@ -47,9 +47,9 @@ class ActorWorker(RemoteWorker):
     def _environment(self) -> Environment:
         return Environment.current(with_variables=False)  # they may hold secrets, and are another machine's
 
-    def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
+    def _exchange(self, handle: Any, method: str, payload: Payload, time_limit: float | None) -> bytes | None:
         try:
-            content: bytes = ray.get(getattr(handle, method).remote(parcel), timeout=time_limit)
+            content: bytes = ray.get(getattr(handle, method).remote(payload), timeout=time_limit)
         except ray.exceptions.GetTimeoutError:
             return None
         except ray.exceptions.RayError as error:

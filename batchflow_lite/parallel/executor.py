@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from batchflow_lite.errors import check_names, import_extra
-from batchflow_lite.parallel.turns import gate, gated
+from batchflow_lite.parallel.ordering import gate, gated
 
 _TARGETS = {"threads": "threads", "processes": "processes", "mpc": "processes", "ray": "ray"}
 
@@ -62,34 +62,34 @@ class Task(Future[Any]):
         super().__init__()
         self._call: Any = prepared, args
         self._callers_gate = gate.get()
-        self._turn = threading.Event()
-        self._is_dropped = self._has_used_turn = False
+        self._is_awaited = threading.Event()
+        self._is_dropped = self._has_used_shared_state = False
 
     def result(self, timeout: float | None = None) -> Any:
-        self._turn.set()
+        self._is_awaited.set()
         return super().result(timeout)
 
     def drop(self) -> None:
         """Give up the result. On return, the call will touch no more shared state."""
         self._is_dropped = True
-        self._turn.set()
-        if not self.cancel() and self._has_used_turn:
+        self._is_awaited.set()
+        if not self.cancel() and self._has_used_shared_state:
             wait([self])
 
     def run_on(self, worker: Worker) -> None:
         call, self._call = self._call, None
         if self.set_running_or_notify_cancel():
             try:
-                with gated(self._await_turn):
+                with gated(self._wait_in_order):
                     self.set_result(worker.call(*call))
             except BaseException as error:
                 self.set_exception(error)
 
-    def _await_turn(self) -> None:
-        self._turn.wait()
+    def _wait_in_order(self) -> None:
+        self._is_awaited.wait()
         if self._callers_gate is not None:
             self._callers_gate()
-        self._has_used_turn = True
+        self._has_used_shared_state = True
         if self._is_dropped:
             raise _Dropped
 
@@ -109,10 +109,10 @@ class Executor:
         self._copies_state = copies_state
         self._prepared: tuple[Any, Any] = None, None
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        crew = [self._kind(time_limit) for _ in range(workers)]
+        pool = [self._kind(time_limit) for _ in range(workers)]
         #: Ends the workers. Tasks that are still out must be dropped first.
-        self.close = weakref.finalize(self, _dismiss, crew, self._tasks)
-        for worker in crew:
+        self.close = weakref.finalize(self, _stop_workers, pool, self._tasks)
+        for worker in pool:
             # Not ThreadPoolExecutor, which joins its threads at exit: one may be waiting for a turn.
             threading.Thread(target=_work, args=(worker, self._tasks), name="batchflow_lite", daemon=True).start()
 
@@ -129,7 +129,7 @@ class Executor:
         self._prepared = None, None
 
 
-def most_workers(target: str) -> int:
+def max_workers(target: str) -> int:
     """How many workers of this kind can be busy at once."""
     return _worker_class(read_target(target)).most()
 
@@ -153,7 +153,7 @@ def _work(worker: Worker, tasks: SimpleQueue[Task | None]) -> None:
         del task  # an idle thread must keep no pipeline alive
 
 
-def _dismiss(crew: list[Worker], tasks: SimpleQueue[Task | None]) -> None:
-    for worker in crew:
+def _stop_workers(pool: list[Worker], tasks: SimpleQueue[Task | None]) -> None:
+    for worker in pool:
         tasks.put(None)
         worker.stop()

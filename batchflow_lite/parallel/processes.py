@@ -22,9 +22,9 @@ from loky.backend import get_context
 
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel.executor import count_cores
-from batchflow_lite.parallel.parcels import Host, Parcel, pack
+from batchflow_lite.parallel.pickling import Payload, WorkerHost, pack
 from batchflow_lite.parallel.process_state import Environment
-from batchflow_lite.parallel.remote import RemoteWorker, Shipment
+from batchflow_lite.parallel.remote import RemoteWorker, SharedFunction
 
 
 class ProcessWorker(RemoteWorker):
@@ -33,15 +33,15 @@ class ProcessWorker(RemoteWorker):
         return count_cores()
 
     @staticmethod
-    def prepare(function: Callable[..., Any], copies_state: bool) -> Shipment:
+    def prepare(function: Callable[..., Any], copies_state: bool) -> SharedFunction:
         """The large arrays lie in files, which all workers map."""
         content, arrays = pack(function, shares_arrays=True, copies_state=copies_state)
-        shipment = Shipment(Parcel(content, []), copies_state)
+        shared = SharedFunction(Payload(content, []), copies_state)
         if arrays:
             folder = tempfile.mkdtemp(prefix="batchflow_lite-")
-            weakref.finalize(shipment, shutil.rmtree, folder, ignore_errors=True)
-            shipment.parcel = Parcel(content, [_share(each, Path(folder, str(n))) for n, each in enumerate(arrays)])
-        return shipment
+            weakref.finalize(shared, shutil.rmtree, folder, ignore_errors=True)
+            shared.payload = Payload(content, [_share(each, Path(folder, str(n))) for n, each in enumerate(arrays)])
+        return shared
 
     def _launch(self) -> tuple[Any, Any]:
         context = get_context("loky")  # unlike the standard library's spawn, it does not run the user's script again
@@ -54,10 +54,10 @@ class ProcessWorker(RemoteWorker):
     def _environment(self) -> Environment:
         return Environment.current(with_variables=True)
 
-    def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
+    def _exchange(self, handle: Any, method: str, payload: Payload, time_limit: float | None) -> bytes | None:
         process, connection = handle
         try:
-            connection.send((method, parcel))
+            connection.send((method, payload))
             return connection.recv_bytes() if connection.poll(time_limit) else None
         except (EOFError, OSError):
             process.join(1)
@@ -88,7 +88,7 @@ def _share(array: np.ndarray, spare: Path) -> Callable[[], np.ndarray]:
     return functools.partial(cast("Any", np.memmap), path, **how)
 
 
-class _ProcessHost(Host):
+class _ProcessHost(WorkerHost):
     def open(self, array: Any) -> Any:
         return np.asarray(array())
 
@@ -96,7 +96,7 @@ class _ProcessHost(Host):
 def _serve(connection: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller, who then ends us
     multiprocessing.current_process().daemon = False  # so that the work may have workers of its own
-    requests: SimpleQueue[tuple[str, Parcel]] = SimpleQueue()
+    requests: SimpleQueue[tuple[str, Payload]] = SimpleQueue()
 
     def listen() -> None:
         try:
@@ -108,7 +108,7 @@ def _serve(connection: Any) -> None:
     threading.Thread(target=listen, daemon=True).start()
     host = _ProcessHost()
     while True:
-        method, parcel = requests.get()
-        content = getattr(host, method)(parcel)
+        method, payload = requests.get()
+        content = getattr(host, method)(payload)
         sys.stdout.flush()  # we end by being killed
         connection.send_bytes(content)

@@ -10,15 +10,15 @@ from typing import Any
 
 from batchflow_lite.errors import WorkerError
 from batchflow_lite.parallel.executor import Worker
-from batchflow_lite.parallel.parcels import Parcel, pack, read_reply
+from batchflow_lite.parallel.pickling import Payload, pack, read_reply
 from batchflow_lite.parallel.process_state import Environment
 
 
 @dataclass(eq=False)
-class Shipment:
+class SharedFunction:
     """A function, with something in place of each large array by which a worker can open it."""
 
-    parcel: Parcel
+    payload: Payload
     copies_state: bool
 
 
@@ -28,33 +28,33 @@ class RemoteWorker(Worker, ABC):
     def __init__(self, time_limit: float | None) -> None:
         super().__init__(time_limit)
         self._handle: Any = None
-        self._loaded: weakref.ref[Shipment] | None = None
+        self._loaded: weakref.ref[SharedFunction] | None = None
         self._is_stopped = False
         self._lock = threading.Lock()
 
     @abstractmethod
     def _launch(self) -> Any:
-        """Start a process with a `Host` in it, and give a handle on it."""
+        """Start a process with a `WorkerHost` in it, and give a handle on it."""
 
     @abstractmethod
     def _environment(self) -> Environment:
         """What a worker takes over from the caller."""
 
     @abstractmethod
-    def _exchange(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> bytes | None:
+    def _exchange(self, handle: Any, method: str, payload: Payload, time_limit: float | None) -> bytes | None:
         """The reply of one of the host's methods, or `None` at the time limit. A death raises `WorkerError`."""
 
     @abstractmethod
     def _end(self, handle: Any) -> None: ...
 
-    def call(self, prepared: Shipment, args: tuple[Any, ...]) -> Any:
+    def call(self, prepared: SharedFunction, args: tuple[Any, ...]) -> Any:
         with self._lock:
             if self._is_stopped:
                 raise RuntimeError("The worker was stopped.")
             handle = self._handle = self._handle or self._launch()
         if self._loaded is None or self._loaded() is not prepared:
             self._ask(handle, "enter", pack(self._environment()), None)
-            self._ask(handle, "load", prepared.parcel, None)
+            self._ask(handle, "load", prepared.payload, None)
             self._loaded = weakref.ref(prepared)
         return self._ask(handle, "call", pack(args, copies_state=prepared.copies_state), self.time_limit)
 
@@ -62,9 +62,9 @@ class RemoteWorker(Worker, ABC):
         self._is_stopped = True
         self._discard()
 
-    def _ask(self, handle: Any, method: str, parcel: Parcel, time_limit: float | None) -> Any:
+    def _ask(self, handle: Any, method: str, payload: Payload, time_limit: float | None) -> Any:
         try:
-            content = self._exchange(handle, method, parcel, time_limit)
+            content = self._exchange(handle, method, payload, time_limit)
             if content is None:
                 raise TimeoutError(f"It was stopped at the time limit of {time_limit} seconds.")
         except (WorkerError, TimeoutError):

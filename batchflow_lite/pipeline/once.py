@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from batchflow_lite.pipeline.chain import Chain
-from batchflow_lite.pipeline.plan import Plan, Step
-from batchflow_lite.pipeline.steps import find_function
-
-if TYPE_CHECKING:
-    from batchflow_lite.pipeline.pipeline import Pipeline
+from batchflow_lite.pipeline.builder import Builder
+from batchflow_lite.pipeline.core import Plan, Step
+from batchflow_lite.pipeline.steps.actions import find_function
 
 
-class Once(Chain):
+class Once(Builder):
     """`pipeline.before` or `pipeline.after`. As in BatchFlow, its methods add to that pipeline itself."""
 
-    def __init__(self, pipeline: Pipeline, section: str) -> None:
+    def __init__(self, pipeline: Any, section: str) -> None:
         self.pipeline = pipeline
         self._section = section
 

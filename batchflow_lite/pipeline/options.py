@@ -1,4 +1,4 @@
-"""The options of `run` and its kin."""
+"""The options of `run` and the methods like it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,30 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from batchflow_lite.data.schedule import SCHEDULE_OPTIONS, read_count
+import numpy as np
+
+from batchflow_lite.data.schedule import SCHEDULE_OPTIONS
 from batchflow_lite.errors import unknown
+from batchflow_lite.pipeline.compat import SYNONYMS
+from batchflow_lite.pipeline.types import Count, Names, Value
 
 _BY_POSITION = SCHEDULE_OPTIONS[:5]
 
 
 class RunOptions(TypedDict, total=False):
-    """How to walk through the dataset. The first five may be given by position, in this order."""
+    """How to go through the dataset. The first five may be given by position, in this order."""
 
-    batch_size: int
+    batch_size: Value[int]
     #: `True` for a new random order in each epoch; an integer is also the `seed`.
-    shuffle: Any
+    shuffle: Value[bool | int]
     #: The most batches.
-    n_iters: int | None
+    n_iters: Count
     #: The most epochs. `None` is endless.
-    n_epochs: int | None
+    n_epochs: Count
     #: Leave out an epoch's last batch if it is short.
     drop_last: bool
     #: Fixes the order, `R`, `batch.random`, initial weights and dropout.
-    seed: Any
+    seed: Value[int] | np.random.Generator | None
     #: Draw each batch at random, with replacement.
     replace: bool
     #: Show a progress bar.
@@ -33,10 +37,10 @@ class RunOptions(TypedDict, total=False):
     #: The same as `bar`.
     notifier: bool
     #: In a notebook, draw the histories, or the variables with these names, as the run goes.
-    plot: Any
+    plot: bool | Names
     #: `False` runs model steps a batch at a time. The results are the same.
     fuse: bool
-    #: How many batches to prepare ahead, in workers. The results are the same.
+    #: How many batches to prepare prefetched in workers. The results are the same.
     prefetch: int
     #: The workers: `'threads'`, `'processes'` or `'ray'`.
     target: str
@@ -45,7 +49,7 @@ class RunOptions(TypedDict, total=False):
     #: Time each step, for `profile_info`.
     profile: bool
     #: What to `reset` first.
-    reset: Any
+    reset: bool | Names
     #: A folder to save the run in as it goes, and to resume from. For `run` alone.
     checkpoint: str | os.PathLike[str]
     #: Steps between checkpoints. By default each epoch, but never so often that saving takes 5% of the time.
@@ -56,19 +60,6 @@ class RunOptions(TypedDict, total=False):
     trust: bool
 
 
-def read_prefetch(options: Mapping[str, Any]) -> tuple[int, str | None]:
-    """How many batches to prepare ahead, and in what workers, if any. A `target` alone means one for each core."""
-    depth, target = read_count(options, "prefetch", least=0), options.get("target")
-    if not depth and target is None:
-        return 0, None
-    from batchflow_lite.parallel.executor import count_cores, most_workers, read_target
-
-    target = read_target(target or "threads")
-    return (
-        (0, None) if depth == 0 else (depth or (count_cores() if target == "threads" else most_workers(target)), target)
-    )
-
-
 def read_options(args: tuple[Any, ...], given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a call, over those that `run(lazy=True)` stored."""
     for name in given:
@@ -76,9 +67,8 @@ def read_options(args: tuple[Any, ...], given: Mapping[str, Any], stored: Mappin
             raise TypeError(unknown("option", name, [*RunOptions.__annotations__, "lazy"]))
     if len(args) > len(_BY_POSITION):
         raise TypeError(f"Only {', '.join(_BY_POSITION)} can be given by position.")
-    options = dict(**dict(zip(_BY_POSITION, args, strict=False)), **given)
-    if "notifier" in options:
-        options["bar"] = options.pop("notifier")
+    named = {SYNONYMS.get(name, name): each for name, each in given.items()}
+    options = dict(**dict(zip(_BY_POSITION, args, strict=False)), **named)
     for related in (("n_iters", "n_epochs"), ("seed",)):
         if any(name in options for name in related):
             stored = {name: value for name, value in stored.items() if name not in related}

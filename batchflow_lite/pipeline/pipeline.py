@@ -17,25 +17,21 @@ from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import B, Expression, F
 from batchflow_lite.expressions.modes import read_mode
-from batchflow_lite.fingerprint import parts_of
-from batchflow_lite.models.protocol import group
-from batchflow_lite.parallel.turns import Stays, await_turn
-from batchflow_lite.pipeline import fitting, lone
-from batchflow_lite.pipeline.callback import Callback
-from batchflow_lite.pipeline.collect import Collect
-from batchflow_lite.pipeline.combining import Merge
-from batchflow_lite.pipeline.data_chain import DataChain
-from batchflow_lite.pipeline.explain import explain
-from batchflow_lite.pipeline.history import histories
-from batchflow_lite.pipeline.model_files import write_model
-from batchflow_lite.pipeline.model_store import ImportModel
+from batchflow_lite.models.base import group
+from batchflow_lite.parallel.ordering import wait_in_order
+from batchflow_lite.pipeline.compat import SYNONYMS, BatchFlowMethods
+from batchflow_lite.pipeline.core import BasePipeline, Callback, Plan, State, Step
+from batchflow_lite.pipeline.core.variables import VariableView
+from batchflow_lite.pipeline.data_builder import DataBuilder
+from batchflow_lite.pipeline.engine import fitting, single_batch
+from batchflow_lite.pipeline.engine.profile import Profile
+from batchflow_lite.pipeline.engine.run import Run
+from batchflow_lite.pipeline.inspection.explain import explain
+from batchflow_lite.pipeline.inspection.history import histories
 from batchflow_lite.pipeline.once import Once
 from batchflow_lite.pipeline.options import RunOptions, read_options
-from batchflow_lite.pipeline.plan import Plan, Step
-from batchflow_lite.pipeline.profile import Profile
-from batchflow_lite.pipeline.run import Run
-from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.steps import (
+from batchflow_lite.pipeline.serialization.model_files import write_model
+from batchflow_lite.pipeline.steps.actions import (
     Action,
     Group,
     check_probability,
@@ -44,21 +40,27 @@ from batchflow_lite.pipeline.steps import (
     is_any_action,
     unknown_action,
 )
-from batchflow_lite.pipeline.synonyms import Synonyms
-from batchflow_lite.pipeline.variables import InitVariable, VariableView
+from batchflow_lite.pipeline.steps.collect import Collect
+from batchflow_lite.pipeline.steps.combining import Merge
+from batchflow_lite.pipeline.steps.declarations import ImportModel, InitVariable
+from batchflow_lite.pipeline.types import Data, ModelFormat, Name, Names, Path, Value
 
 _COLLECT_BATCH_SIZE = 256
 _FIT_BATCH_SIZE = 2048
 
 
-class Pipeline(DataChain, Synonyms, Stays):
+class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
     """Steps to run on each batch of a dataset. Without a dataset it is a template, to be bound with `>>` or `<<`.
 
     Chaining and the operators return a new pipeline with fresh variables and dynamic models, and never change
     their operands. Any action of the batch class is a method here.
+
+    Args:
+        dataset: The items to run on.
+        config: The values that `C` reads.
     """
 
-    def __init__(self, dataset: Dataset | None = None, config: Any = None) -> None:
+    def __init__(self, dataset: Dataset | None = None, config: Mapping[str, object] | None = None) -> None:
         if dataset is not None and not isinstance(dataset, Dataset):
             raise TypeError(f"Expected a Dataset, found {type(dataset).__name__}.")
         self._dataset = dataset
@@ -68,10 +70,11 @@ class Pipeline(DataChain, Synonyms, Stays):
         self._options: dict[str, Any] = {}
         #: The arguments of the last `next_batch`, and the run that it draws from.
         self._open: tuple[Any, Run] | None = None
+        self._last_run: Run | None = None
 
     @functools.cached_property
-    def _state(self) -> State:
-        return State(self, self._plan, self._dataset, self._config)
+    def _state(self) -> State:  # type: ignore[override]
+        return State(self, self._plan, self._dataset, self._config, self._options)
 
     @property
     def dataset(self) -> Dataset | None:
@@ -81,15 +84,15 @@ class Pipeline(DataChain, Synonyms, Stays):
     @property
     def config(self) -> Config:
         """The values that `C` reads."""
-        await_turn()
+        wait_in_order()
         return self._config
 
     @property
     def profile_info(self) -> Profile:
         """The time in each step of the last run, which must have had `profile=True`."""
-        if self._state.profile is None:
+        if self._last_run is None or self._last_run.profile is None:
             raise ValueError("The last run was not profiled. Give it profile=True.")
-        return self._state.profile
+        return self._last_run.profile
 
     @property
     def before(self) -> Once:
@@ -132,9 +135,9 @@ class Pipeline(DataChain, Synonyms, Stays):
         return family(Batch) if self._dataset is None else [self._dataset.batch_class]
 
     def _repr_html_(self) -> str:
-        from batchflow_lite.pipeline.view import show_pipeline
+        from batchflow_lite.pipeline.inspection.view import show_pipeline
 
-        return show_pipeline(self._state)
+        return show_pipeline(self._state, None if self._last_run is None else self._last_run.bound_plan)
 
     def __add__(self, other: Pipeline) -> Self:
         if not isinstance(other, Pipeline):
@@ -146,13 +149,13 @@ class Pipeline(DataChain, Synonyms, Stays):
         dataset = self._dataset if other._dataset is None else other._dataset
         return total if dataset is None else total << dataset
 
-    def __mul__(self, times: Any) -> Self:
+    def __mul__(self, times: Value[int]) -> Self:
         """Repeat the steps."""
         return self._grouped(times=times if isinstance(times, Expression) else check_times(times))
 
     __rmul__ = __mul__
 
-    def __matmul__(self, chance: Any) -> Self:
+    def __matmul__(self, chance: Value[float]) -> Self:
         """Run the steps on each batch with this probability."""
         return self._grouped(probability=chance if isinstance(chance, Expression) else check_probability(chance))
 
@@ -170,7 +173,15 @@ class Pipeline(DataChain, Synonyms, Stays):
     __rshift__ = __rrshift__ = __rlshift__ = __lshift__
 
     def fit(self, dataset: Dataset | None = None, batch_size: int = _FIT_BATCH_SIZE) -> Self:
-        """A new pipeline whose `encode`, `standardize`, `impute` and `transform` learn from this dataset alone."""
+        """Learn the statistics of `encode`, `standardize`, `impute` and `transform` from one dataset alone.
+
+        Args:
+            dataset: The data to learn from, such as `dataset.train`. By default, the pipeline's own.
+            batch_size: How many items to read at a time.
+
+        Returns:
+            A new pipeline whose steps are fitted.
+        """
         dataset = self._dataset if dataset is None else dataset
         if not isinstance(dataset, Dataset):
             raise TypeError(f"Expected a Dataset to fit on, such as dataset.train, found {type(dataset).__name__}.")
@@ -178,7 +189,16 @@ class Pipeline(DataChain, Synonyms, Stays):
         return self._with_plan(fitting.fit(self, plan, self._config, dataset, batch_size))
 
     def inverse(self) -> Self:
-        """A template that maps each fitted step's `dst` back to its source, in the original units or labels."""
+        """Undo the fitted steps, to get predictions in the original units or labels.
+
+        Returns:
+            A template that maps each fitted step's `dst` back to its source.
+
+        Examples:
+            >>> scale = Pipeline().standardize("y", dst="scaled").fit(Dataset.from_arrays(y=[1.0, 3.0]))
+            >>> scale.inverse()(scaled=1.0).y.tolist()
+            [3.0]
+        """
         return type(self)()._with_plan(fitting.invert(self._plan))
 
     def _batch_class(self) -> type[Batch] | None:
@@ -205,19 +225,37 @@ class Pipeline(DataChain, Synonyms, Stays):
 
     # Running
 
-    def run(self, *args: Any, lazy: bool = False, **options: Unpack[RunOptions]) -> Self:
-        """Run the steps on every batch, for one epoch unless told otherwise, and return this pipeline.
+    def run(self, *args: Data, lazy: bool = False, **options: Unpack[RunOptions]) -> Self:
+        """Run the steps on every batch, for one epoch unless told otherwise. A second run goes on to new epochs.
 
-        A second run goes on to new epochs. `lazy=True` only stores the options, for a later `run`,
-        `gen_batch` or `next_batch`.
+        Args:
+            *args: `batch_size`, `shuffle`, `n_iters`, `n_epochs` and `drop_last`, if they are not given by name.
+            lazy: Only store the options, for a later `run`, `gen_batch` or `next_batch`.
+            **options: `batch_size` is the number of items in a batch, and `drop_last` leaves out a short last one.
+                `shuffle` gives each epoch a new order, `replace` draws items with replacement, and `seed` fixes
+                everything random. `n_epochs` and `n_iters` limit the run; `n_epochs=None` is endless.
+                `bar` shows progress, `plot` draws histories in a notebook, and `profile` times each step.
+                `checkpoint` is a folder to save in and resume from, with `checkpoint_every`, `checkpoint_version`
+                and `trust`. `prefetch` and `target` prepare batches in workers, and `replicas` trains on Ray.
+                `reset` names what to forget first, and `fuse=False` takes one model step at a time.
+
+        Returns:
+            This pipeline.
+
+        Examples:
+            >>> total = Dataset.from_arrays(x=[1, 2, 3]).p.init_variable("sum", 0).update(V.sum, V.sum + B.x.sum())
+            >>> int(total.run(batch_size=2, n_epochs=10).v("sum"))
+            60
         """
         if lazy:
-            self._options = read_options(args, options, self._options)
+            stored = read_options(args, options, self._options)
+            self._options.clear()  # in place, since the state has it too
+            self._options.update(stored)
             self._close()
             return self
         settings = self._read(args, options)
         if (replicas := read_count(settings, "replicas", least=1)) is not None:
-            from batchflow_lite.pipeline.replicating import run_replicated
+            from batchflow_lite.pipeline.distributed import run_replicated
 
             self._close()
             run_replicated(self._state, settings, replicas)
@@ -225,34 +263,64 @@ class Pipeline(DataChain, Synonyms, Stays):
         if settings.get("checkpoint") is None:
             self._start(self._plan.steps, settings).complete()
             return self
-        from batchflow_lite.pipeline.checkpoint import checkpointing
+        from batchflow_lite.pipeline.callbacks.checkpoint import checkpointing
 
         with checkpointing(self._state, settings) as checkpoint:
             self._start(self._plan.steps, settings, [checkpoint]).complete()
         return self
 
-    def gen_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Iterator[Batch]:
-        """Like `run`, but yield each batch when its steps are done."""
+    def gen_batch(self, *args: Data, **options: Unpack[RunOptions]) -> Iterator[Batch]:
+        """Like `run`, but hand over each batch when its steps are done.
+
+        Args:
+            *args: `batch_size`, `shuffle`, `n_iters`, `n_epochs` and `drop_last`, if they are not given by name.
+            **options: Those of `run`.
+
+        Returns:
+            An iterator of batches.
+
+        Examples:
+            >>> [len(batch) for batch in Dataset(5).p.gen_batch(2)]
+            [2, 2, 1]
+        """
         return self._generate(self._start(self._plan.steps, self._read(args, options), yields=True))
 
-    def next_batch(self, *args: Any, **options: Unpack[RunOptions]) -> Batch:
-        """Run the next batch and return it. It is endless unless given a length; then it raises `StopIteration`."""
-        if self._open is None or self._open[0] != (args, options) or self._open[1].program.setting.has_stale_models:
+    def next_batch(self, *args: Data, **options: Unpack[RunOptions]) -> Batch:
+        """Run the next batch. It is endless unless given a length; then it raises `StopIteration` at the end.
+
+        Args:
+            *args: `batch_size`, `shuffle`, `n_iters`, `n_epochs` and `drop_last`, if they are not given by name.
+            **options: Those of `run`.
+
+        Returns:
+            The batch, with its steps done.
+        """
+        if self._open is None or self._open[0] != (args, options) or self._open[1].bound_plan.context.has_stale_models:
             settings, continues = self._read(args, options), self._open is not None
             run = self._start(self._plan.steps, settings, default_epochs=None, yields=True, continues=continues)
             self._open = (args, options), run
         try:
             batch = self._open[1].advance()
         except StopIteration as error:
-            raise _stray(error) from error
+            raise _not_the_end(error) from error
         if batch is None:
             raise StopIteration("The run has ended. Call reset('iter') to start another.")
         return batch
 
-    def collect(self, expression: Any, *args: Any, **options: Unpack[RunOptions]) -> Any:
-        """Run one epoch, and return the expression's value for all items as one array, in the dataset's order.
+    def collect(self, expression: Data, *args: Data, **options: Unpack[RunOptions]) -> Any:
+        """Run one epoch, and gather a value for every item.
 
-        A tuple or a dict of expressions gives a tuple or a dict of arrays.
+        Args:
+            expression: What to gather, such as `B.predictions`, or a tuple or dict of expressions.
+            *args: The batch size, which is 256 by default.
+            **options: Those of `run`, other than those that set its length.
+
+        Returns:
+            One array in the dataset's order, or a tuple or dict of arrays.
+
+        Examples:
+            >>> Dataset.from_arrays(x=[1, 2, 3]).p.collect(B.x**2, batch_size=2, shuffle=True)
+            array([1, 4, 9])
         """
         if any(isinstance(step, Merge) for step in self._plan.walk()):
             raise TypeError("`collect` gives a row for each item of the dataset, and `merge` brings in others.")
@@ -267,11 +335,18 @@ class Pipeline(DataChain, Synonyms, Stays):
         return step.result(self._dataset.index)
 
     def as_tf_dataset(
-        self, inputs: Any = None, targets: Any = None, sample_weight: Any = None, **options: Unpack[RunOptions]
+        self, inputs: Data = None, targets: Data = None, sample_weight: Data = None, **options: Unpack[RunOptions]
     ) -> Any:
-        """The batches as a `tf.data.Dataset`, for `keras.Model.fit`. Each pass over it is a new `gen_batch`.
+        """Hand the batches to `keras.Model.fit`. With no expressions, the elements are all the components.
 
-        Each argument is an expression, or a tuple or dict of them. With none, the elements are all the components.
+        Args:
+            inputs: An expression, or a tuple or dict of them.
+            targets: Likewise.
+            sample_weight: Likewise.
+            **options: Those of `run`.
+
+        Returns:
+            A `tf.data.Dataset`. Each pass over it is a new `gen_batch`.
         """
         from batchflow_lite.models.tf.datasets import as_tf_dataset
 
@@ -288,21 +363,50 @@ class Pipeline(DataChain, Synonyms, Stays):
         return as_tf_dataset(generate)
 
     def execute_for(self, batch: Batch) -> Batch:
-        """Run the steps on this batch."""
-        return lone.execute(self._state, batch)
+        """Run the steps on a batch that you made.
 
-    def __call__(self, table: Any = None, /, **columns: Any) -> Batch:
-        """Run the steps on this data, which takes the place of what `load` would read. A scalar is one item."""
-        return lone.call(self._state, table, columns)
+        Args:
+            batch: The batch. Its steps may change it.
 
-    def reset(self, *what: Any) -> Self:
-        """Forget the position in the data (`'iter'`, the default), the `'variables'`, or the dynamic `'models'`."""
-        parts = [part for each in what for part in ([each] if isinstance(each, str) else each)] or ["iter"]
-        check_names("thing to reset", parts, ("iter", "variables", "vars", "models"))
+        Returns:
+            The batch that the last step gives.
+        """
+        return single_batch.execute(self._state, batch)
+
+    def __call__(self, table: object = None, /, **columns: object) -> Batch:
+        """Run the steps on some data, which takes the place of what `load` would read.
+
+        Args:
+            table: A DataFrame or a dict, with a column for each component.
+            **columns: Arrays by name. A scalar is one item.
+
+        Returns:
+            The batch, with its steps done.
+
+        Examples:
+            >>> Pipeline().update(B.y, B.x + 1)(x=[1, 2]).y
+            array([2, 3])
+        """
+        return single_batch.call(self._state, table, columns)
+
+    def reset(self, *what: Names) -> Self:
+        """Forget some of what running has changed.
+
+        Args:
+            *what: `'iter'` for the position in the data, which is the default, `'variables'`, or `'models'` for the
+                dynamic models.
+
+        Returns:
+            This pipeline.
+        """
+        parts = [SYNONYMS.get(part, part) for each in what for part in ([each] if isinstance(each, str) else each)] or [
+            "iter"
+        ]
+        check_names("thing to reset", parts, ("iter", "variables", "models"))
         if "iter" in parts:
             self._close()
             self._state.cursor = Cursor.start()
-        if "variables" in parts or "vars" in parts:
+        if "variables" in parts:
             self._state.variables.reset()
         if "models" in parts:
             self._state.models.held.clear()
@@ -310,7 +414,11 @@ class Pipeline(DataChain, Synonyms, Stays):
         return self
 
     def explain(self) -> str:
-        """The steps, with what is fused and compiled and what prevents it."""
+        """Say how the pipeline would run.
+
+        Returns:
+            The steps, with what is fused and compiled and what prevents it.
+        """
         return explain(self._state)
 
     def _read(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
@@ -328,12 +436,11 @@ class Pipeline(DataChain, Synonyms, Stays):
         if options.get("reset") and not how.get("continues"):
             self.reset(("iter", "variables", "models") if options["reset"] is True else options["reset"])
         if options.get("plot"):
-            from batchflow_lite.pipeline.live import LivePlot
+            from batchflow_lite.pipeline.callbacks.live_plot import LivePlot
 
             callbacks = [*callbacks, LivePlot(options["plot"], self._state)]
-        run = Run(self._state, steps, options, callbacks, **how)
-        self._open = None
-        return run
+        self._last_run, self._open = Run(self._state, steps, options, callbacks, **how), None
+        return self._last_run
 
     def _close(self) -> None:
         """End the run that `next_batch` draws from."""
@@ -347,14 +454,23 @@ class Pipeline(DataChain, Synonyms, Stays):
             while (batch := run.advance()) is not None:
                 yield batch
         except StopIteration as error:
-            raise _stray(error) from error
+            raise _not_the_end(error) from error
         finally:
             run.abandon()
 
     # Variables and models, now
 
-    def get_variable(self, name: str, default: Any = None, *, create: bool = False) -> Any:
-        """A variable's value. With `create=True`, one that does not exist starts as `default`."""
+    def get_variable(self, name: str, default: object = None, *, create: bool = False) -> Any:
+        """Read a variable, with every step so far applied. `v` is short for it.
+
+        Args:
+            name: The variable's name.
+            default: The first value of a variable that `create` makes.
+            create: Make the variable if it does not exist.
+
+        Returns:
+            Its value, which is not a copy.
+        """
         if create:
             InitVariable(name, default).declare(self._state)
         return self._state.variables.get(name)
@@ -367,27 +483,49 @@ class Pipeline(DataChain, Synonyms, Stays):
         return VariableView(self._state.variables)
 
     def has_variable(self, name: str) -> bool:
-        """Whether the variable exists."""
+        """Check for a variable.
+
+        Args:
+            name: The variable's name.
+
+        Returns:
+            Whether it exists.
+        """
         return name in self._state.variables
 
-    def set_variable(self, name: str, value: Any, mode: str = "w") -> None:
-        """Store a value now. A new name makes a variable."""
+    def set_variable(self, name: str, value: object, mode: str = "w") -> None:
+        """Store a value now.
+
+        Args:
+            name: The variable's name. A new name makes a variable.
+            value: What to store.
+            mode: `'w'` to replace the value, `'a'` to append, `'e'` to extend or `'u'` to update.
+        """
         InitVariable(name).declare(self._state)
         self._state.variables.writer(name, read_mode(mode))(value)
 
     def delete_variable(self, name: str) -> None:
-        """Remove a variable now."""
+        """Remove a variable now.
+
+        Args:
+            name: The variable's name.
+        """
         self._state.variables.delete(name)
 
-    del_variable = delete_variable
-
     def get_model_by_name(self, name: str) -> Any:
-        """A model, with every step so far applied."""
+        """Get a model, with every step so far applied. `m` is short for it.
+
+        Args:
+            name: The model's name.
+
+        Returns:
+            The model. A Keras model comes as a `TFModel`, which has it as `model`.
+        """
         return self._state.model(name)
 
     m = get_model_by_name
 
-    def save_model(self, name: Any, path: Any, fmt: str | None = None) -> Self:
+    def save_model(self, name: Name, path: Path, fmt: ModelFormat = None) -> Self:
         state = vars(self).get("_state")
         if state is not None and state.has_started and state.models.is_made(state.evaluate(name)):
             raise RuntimeError(
@@ -396,13 +534,27 @@ class Pipeline(DataChain, Synonyms, Stays):
             )
         return super().save_model(name, path, fmt)
 
-    def save_model_now(self, name: str, path: Any, fmt: str | None = None) -> None:
-        """Save a model as it is now. The arguments are those of `save_model`."""
+    def save_model_now(self, name: str, path: Path, fmt: ModelFormat = None) -> None:
+        """Save a model as it is now.
+
+        Args:
+            name: The model's name.
+            path: The file to write. One that ends in `.keras` gets the network alone, for serving.
+            fmt: `'saved_model'` for a TensorFlow SavedModel. By default the file holds all that training needs.
+        """
         write_model(self._state.model(name), self._state.evaluate(path), fmt)
 
-    def load_model_now(self, *args: Any, **kwargs: Any) -> Self:
-        """Read a model into this very pipeline, in place of any of that name. See `load_model`."""
-        loader = Pipeline(config=self._config).load_model(*args, **kwargs)._state
+    def load_model_now(self, *args: Data, **kwargs: Data) -> Self:
+        """Read a model into this very pipeline, in place of any of that name.
+
+        Args:
+            *args: The model's name and the file's path.
+            **kwargs: The other arguments of `load_model`.
+
+        Returns:
+            This pipeline.
+        """
+        loader = Pipeline(config=self._config).load_model(*args, **kwargs)._state  # type: ignore[arg-type]
         (name,) = loader.models.declarations
         state, loaded = self._state, ImportModel(name, loader.model(name))
         others = (each for each in self._plan.declarations if each is not state.models.declarations.get(name))
@@ -412,22 +564,23 @@ class Pipeline(DataChain, Synonyms, Stays):
         return self
 
     def plot(self, *variables: str, log: bool | None = None) -> Any:
-        """A figure of these variables' histories, by default all, on one axis of training steps."""
+        """Draw histories on one axis of training steps.
+
+        Args:
+            *variables: The names of variables that hold lists. By default, all lists of numbers.
+            log: Whether the scale is logarithmic. By default it is chosen from the values.
+
+        Returns:
+            The matplotlib figure.
+        """
         return plot_histories(histories(self._state, variables), log)
-
-
-@parts_of.register
-def _(pipeline: Pipeline) -> Any:
-    from batchflow_lite.pipeline import job  # noqa: F401  # it registers the parts of a state
-
-    return pipeline._state, pipeline._options
 
 
 def _components(batch: Batch) -> tuple[Any, ...]:
     return tuple(values for _, values in filled(batch))
 
 
-def _stray(error: StopIteration) -> RuntimeError:
+def _not_the_end(error: StopIteration) -> RuntimeError:
     """An error that a loop over batches cannot take for their end."""
     wrapper = RuntimeError("A step raised StopIteration. To end a run, raise StopPipeline.")
     for note in getattr(error, "__notes__", ()):

@@ -13,7 +13,7 @@ from batchflow_lite.config import Config
 from batchflow_lite.rng import stream
 from batchflow_lite.samplers import Sampler
 
-MOST_TRIALS = 1_000_000
+MAX_TRIALS = 1_000_000
 
 
 class Domain:
@@ -106,7 +106,7 @@ def _draw(values: Any, random: np.random.Generator) -> Any:
 
 
 def _check_count(count: int) -> None:
-    if count > MOST_TRIALS:
+    if count > MAX_TRIALS:
         raise ValueError(
-            f"That is {count:,} configs, and the limit is {MOST_TRIALS:,}. Use `draw` to take some of them."
+            f"That is {count:,} configs, and the limit is {MAX_TRIALS:,}. Use `draw` to take some of them."
         )

@@ -12,15 +12,15 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.dataset import Dataset
-from batchflow_lite.models.protocol import FusableModel
+from batchflow_lite.models.base import FusableModel
 from batchflow_lite.pipeline import Pipeline
-from batchflow_lite.pipeline.model_files import LoadModel, SaveModel
-from batchflow_lite.pipeline.model_steps import training_steps
-from batchflow_lite.pipeline.model_store import InitModel
+from batchflow_lite.pipeline.core import State, state_of
+from batchflow_lite.pipeline.engine.scoring import Scorer
 from batchflow_lite.pipeline.options import RunOptions
-from batchflow_lite.pipeline.scoring import Scorer
-from batchflow_lite.pipeline.state import State
-from batchflow_lite.pipeline.table_steps import FittedStep
+from batchflow_lite.pipeline.serialization.model_files import LoadModel, SaveModel
+from batchflow_lite.pipeline.steps.columns import FittedStep
+from batchflow_lite.pipeline.steps.declarations import InitModel
+from batchflow_lite.pipeline.steps.models import training_steps
 from batchflow_lite.research.table import as_frame
 from batchflow_lite.research.trials import run_trials
 from batchflow_lite.rng import derive_seed
@@ -53,7 +53,8 @@ def cross_validate(
         workers: How many folds run at once, in processes or with `target='ray'`.
         options: Those of `run`. They shuffle, with the seed 0, unless told otherwise.
     """
-    state, steps = (template << {})._state, training_steps(template._plan)
+    state = state_of(template << {})
+    steps = training_steps(state.plan)
     names = {state.fixed(step.name, "A model's name") for step in steps}
     if len(names) != 1:
         raise ValueError(f"Expected a template that trains one model, found {len(names)}.")
@@ -65,22 +66,20 @@ def cross_validate(
             f"Each fold needs a model of its own, or it would know its test items. Make {name!r} 'dynamic'."
         )
     _refuse_validation_on(dataset, state)
-    plan = replace(
-        template._plan, steps=tuple(step for step in template._plan.steps if not isinstance(step, SaveModel))
-    )
+    plan = replace(state.plan, steps=tuple(step for step in state.plan.steps if not isinstance(step, SaveModel)))
     if prepare is None:
         first = next(number for number, step in enumerate(plan.steps) if steps[0] in step.walk())
-        prepare = template._with_plan(replace(plan, steps=plan.steps[:first], validations=(), intervals=(), after=()))
+        prepare = state.with_plan(replace(plan, steps=plan.steps[:first], validations=(), intervals=(), after=()))
 
     folds = dataset.copy().cv_split(n_splits=n_splits, stratify=stratify, groups=groups)
-    settings: dict[str, Any] = {"shuffle": True, **template._options, **options}
+    settings: dict[str, Any] = {"shuffle": True, **state.options, **options}
     target, seed = settings.pop("target", None), settings.pop("seed", None) or 0
     if target == "threads":  # for `prefetch`, since folds never run in threads
         settings["target"], target = target, None
     if settings.get("checkpoint") is not None:
         raise ValueError("Folds cannot share a checkpoint. To resume, make each fold a trial of a `Research`.")
     trial = functools.partial(
-        _score_fold, template._with_plan(plan), prepare << {}, folds, name, _by_column(metrics), settings, []
+        _score_fold, state.with_plan(plan), prepare << {}, folds, name, _by_column(metrics), settings, []
     )
     configs = [Config(fold=number, seed=derive_seed(seed, "fold", number)) for number in range(n_splits)]
     rows = {}
@@ -126,7 +125,9 @@ def _score_fold(
     fold = folds.cv(config["fold"])
     training, held_out = (_fitted(each, fold.train) for each in (template, prepare << template.config))
     training <<= fold.train
-    scorers = {column: Scorer(training._state, name, held_out << fold.test, each) for column, each in metrics.items()}
+    scorers = {
+        column: Scorer(state_of(training), name, held_out << fold.test, each) for column, each in metrics.items()
+    }
     has_own_seed = not isinstance(options["shuffle"], bool)
     model = training.run(**options, seed=None if has_own_seed else config["seed"]).m(name)
     weights = model.trained_variables() if isinstance(model, FusableModel) else []
@@ -140,4 +141,8 @@ def _score_fold(
 
 
 def _fitted(pipeline: Pipeline, dataset: Dataset) -> Pipeline:
-    return pipeline.fit(dataset) if any(isinstance(step, FittedStep) for step in pipeline._plan.walk()) else pipeline
+    return (
+        pipeline.fit(dataset)
+        if any(isinstance(step, FittedStep) for step in state_of(pipeline).plan.walk())
+        else pipeline
+    )

@@ -20,15 +20,15 @@ from batchflow_lite.display.plots import plot_trials
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import check_names, import_extra
 from batchflow_lite.fingerprint import Fingerprint, fingerprint
-from batchflow_lite.pipeline import job  # noqa: F401  # it says how datasets and steps are fingerprinted
+from batchflow_lite.pipeline.serialization import fingerprints  # noqa: F401  # it says how datasets and steps are fingerprinted
 from batchflow_lite.references import is_user_code
 from batchflow_lite.research.opened_files import OpenedFiles, changed_files
 from batchflow_lite.research.table import as_frame
-from batchflow_lite.research.trials import Outcome, Trial, run_trials
+from batchflow_lite.research.trials import Trial, TrialResult, run_trials
 from batchflow_lite.rng import derive_seed, digest
 from batchflow_lite.storage import archive
-from batchflow_lite.storage.codec import Vocabulary
-from batchflow_lite.storage.files import owning
+from batchflow_lite.storage.codec import Registry
+from batchflow_lite.storage.files import lock_directory
 
 _REPEATS = ("fold", "repeat", "seed")
 
@@ -94,13 +94,13 @@ class Research:
         """
         code = Fingerprint(self.trial if self.version is None else None)
         function = code.digest if self.version is None else str(self.version)
-        with nullcontext() if self.path is None else owning(self.path), code.running():
+        with nullcontext() if self.path is None else lock_directory(self.path), code.running():
             self._read()
             self._refuse_other_results(function, code.incomparable)
             keys = [key for key in self._configs if key not in self._records or self._records[key].error]
             done = len(self._configs) - len(keys)
-            readings: dict[str, float] = {}
-            shown = Bar(len(self._configs), done, readings, unit="trial") if bar else None
+            logs: dict[str, float] = {}
+            shown = Bar(len(self._configs), done, logs, unit="trial") if bar else None
             configs = [self._configs[key] for key in keys]
             outcomes = run_trials(self.trial, configs, workers, target, time_limit, code.strings)
             try:
@@ -108,7 +108,7 @@ class Research:
                     for number, outcome in outcomes:
                         self._record(keys[number], function, outcome)
                         done += 1
-                        readings |= {"failed": readings.get("failed", 0) + 1} if outcome.error else {}
+                        logs |= {"failed": logs.get("failed", 0) + 1} if outcome.error else {}
                         if shown is not None:
                             shown.show(done)
             finally:
@@ -173,7 +173,7 @@ class Research:
     def _read(self) -> None:
         for file in self.path.glob("*.trial") if self.path is not None else ():
             if file.stem not in self._records or self._records[file.stem].error:
-                self._records[file.stem] = _Record(**archive.read(file, "trial", Vocabulary(), trust=False))
+                self._records[file.stem] = _Record(**archive.read(file, "trial", Registry(), trust=False))
 
     def _refuse_other_results(self, function: str, incomparable: list[str]) -> None:
         succeeded = [each for each in self._records.values() if each.error is None]
@@ -196,7 +196,7 @@ class Research:
             f"If the change cannot affect the results, pass version={min(others, default=function)!r}."
         )
 
-    def _record(self, key: str, function: str, outcome: Outcome) -> None:
+    def _record(self, key: str, function: str, outcome: TrialResult) -> None:
         error = outcome.error
         summary = None if error is None else f"{type(error).__name__}: {error}"
         trace = None if error is None else "".join(traceback.format_exception(error))
@@ -204,7 +204,7 @@ class Research:
         record = _Record(config, function, outcome.results, outcome.seconds, summary, trace, outcome.files)
         self._records[key] = record
         if self.path is not None:
-            archive.write(self.path / f"{key}.trial", "trial", record._asdict(), Vocabulary())
+            archive.write(self.path / f"{key}.trial", "trial", record._asdict(), Registry())
 
 
 def describe_config(config: Mapping[str, Any]) -> str:

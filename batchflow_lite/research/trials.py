@@ -16,14 +16,14 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
-from batchflow_lite.parallel.executor import Executor, most_workers
+from batchflow_lite.parallel.executor import Executor, max_workers
 from batchflow_lite.research.opened_files import OpenedFiles, recording_files
 from batchflow_lite.rng import seeds_from
 
 Trial = Callable[[Config], Mapping[str, Any]]
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     results: dict[str, Any]
     seconds: float | None
     error: BaseException | None
@@ -37,7 +37,7 @@ def run_trials(
     target: str | None,
     time_limit: float | None,
     strings: Collection[str] | None = None,
-) -> Generator[tuple[int, Outcome], None, None]:
+) -> Generator[tuple[int, TrialResult], None, None]:
     """The number of each config with its outcome, as they end. Given the trial's `strings`, its files are recorded."""
     check_names("target", [] if target is None else [target], ("serial", "processes", "mpc", "ray"))
     if workers is not None and workers < 1:
@@ -47,20 +47,20 @@ def run_trials(
     if target == "serial" or (target is None and workers in (None, 1) and time_limit is None):
         yield from enumerate(_attempt(trial, strings, config) for config in configs)
     elif configs:
-        workers = workers or (1 if target is None else most_workers(target))
+        workers = workers or (1 if target is None else max_workers(target))
         executor = Executor(target or "processes", min(workers, len(configs)), time_limit, copies_state=True)
         attempt, tasks = functools.partial(_attempt, trial, strings), {}
         try:
             tasks.update({executor.submit(attempt, config): number for number, config in enumerate(configs)})
             for task in as_completed(tasks):
-                yield tasks[task], Outcome({}, None, task.exception()) if task.exception() else task.result()  # type: ignore[index]
+                yield tasks[task], TrialResult({}, None, task.exception()) if task.exception() else task.result()  # type: ignore[index]
         finally:
             for each in tasks:
                 each.drop()
             executor.close()
 
 
-def _attempt(trial: Trial, strings: Collection[str] | None, config: Config) -> Outcome:
+def _attempt(trial: Trial, strings: Collection[str] | None, config: Config) -> TrialResult:
     start, settings = perf_counter(), map(str, config.flatten().values())
     try:
         with (
@@ -70,8 +70,8 @@ def _attempt(trial: Trial, strings: Collection[str] | None, config: Config) -> O
             results = _plain_results(trial(Config(copy.deepcopy(config.flatten()))), config)
     except (Exception, SystemExit) as error:
         traceback.clear_frames(error.__traceback__)  # which would keep its models in memory
-        return Outcome({}, perf_counter() - start, error)
-    return Outcome(results, perf_counter() - start, None, files)
+        return TrialResult({}, perf_counter() - start, error)
+    return TrialResult(results, perf_counter() - start, None, files)
 
 
 @contextmanager

@@ -17,13 +17,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from batchflow_lite.errors import SpecError, unknown
 from batchflow_lite.spec.nodes import Node
-from batchflow_lite.spec.reading import MOST_VALUES, Reader
+from batchflow_lite.spec.reading import MAX_VALUES, Reader
 
 #: The most characters or items in anything that an expression makes.
-MOST_SIZE = 10_000
-_MOST_CHARACTERS = 2_000
-_MOST_BITS = 1024
-_MOST_SECONDS = 10
+MAX_SIZE = 10_000
+MAX_CHARACTERS = 2_000
+MAX_BITS = 1024
+MAX_SECONDS = 10
 _FILTERS = (
     "abs", "count", "d", "default", "first", "float", "int", "join", "last", "length", "list", "lower", "max", "min",
     "replace", "reverse", "sort", "string", "sum", "trim", "upper",
@@ -43,13 +43,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def _bounded(value: Any) -> Any:
     """The value in plain types, if it is within the limit."""
-    left = MOST_SIZE
+    left = MAX_SIZE
 
     def convert(part: Any) -> Any:
         nonlocal left
         left -= len(part) + 1 if isinstance(part, str) else 1
-        if left < 0 or (isinstance(part, int) and part.bit_length() > _MOST_BITS):
-            raise SecurityError(f"its value is too large; the limit is {MOST_SIZE:,} items or characters")
+        if left < 0 or (isinstance(part, int) and part.bit_length() > MAX_BITS):
+            raise SecurityError(f"its value is too large; the limit is {MAX_SIZE:,} items or characters")
         if part is None or isinstance(part, str | int | float):
             return part
         if isinstance(part, Mapping):
@@ -100,15 +100,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if operator == "%" and isinstance(left, str):
             raise SecurityError("text cannot be formatted with %; join it with ~")
         if operator == "**" and isinstance(right, int):
-            _bounded(range(min(abs(right), _MOST_BITS + 1) * MOST_SIZE // (_MOST_BITS + 1)))
+            _bounded(range(min(abs(right), MAX_BITS + 1) * MAX_SIZE // (MAX_BITS + 1)))
         for sequence, times in ((left, right), (right, left)):
             if operator == "*" and isinstance(sequence, str | list) and isinstance(times, int):
-                _bounded(range(min(len(sequence) * times, MOST_SIZE)))
+                _bounded(range(min(len(sequence) * times, MAX_SIZE)))
         return _bounded(super().call_binop(context, operator, left, right))
 
 
 class _Lazy(Mapping[str, Any]):
-    """A mapping of the file whose values are worked out as they are asked for, so that they can use each other."""
+    """A mapping of the file whose values are evaluated as they are asked for, so that they can use each other."""
 
     def __init__(self, entries: dict[str, Node], value_of: Callable[[Node], Any]) -> None:
         self._entries, self._value_of = entries, value_of
@@ -138,10 +138,10 @@ class Resolver:
         self._functions |= dict.fromkeys(("load_json", "load_yaml"), lambda name: load(name))
         self._values: dict[int, Any] = {}
         self._under_way: set[int] = set()
-        self._made, self._deadline = 0, time.process_time() + _MOST_SECONDS
+        self._made, self._deadline = 0, time.process_time() + MAX_SECONDS
 
     def resolve(self, node: Node, local: Mapping[str, Any]) -> Node:
-        """The node with every expression in it worked out."""
+        """The node with every expression in it evaluated."""
         self._made += 1
         if isinstance(node.value, dict):
             return node._replace(value={key: self.resolve(each, local) for key, each in node.value.items()})
@@ -151,7 +151,7 @@ class Resolver:
 
     def evaluate(self, node: Node, local: Mapping[str, Any]) -> Node:
         """The node's value if it is an expression. Lists and mappings are left as they are."""
-        if self._made > 10 * MOST_VALUES or time.process_time() > self._deadline:
+        if self._made > 10 * MAX_VALUES or time.process_time() > self._deadline:
             raise node.error("The file's expressions and loops make too much work.")
         if not isinstance(node.value, str) or not ("{{" in node.value or "{%" in node.value):
             return node
@@ -166,13 +166,13 @@ class Resolver:
             raise
         except Exception as error:  # an expression can raise whatever its operators do
             problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).rstrip(".")
-            raise node.error(f"Cannot work out {node.value[:80]!r}: {problem}{'.' * (problem[-1:] != '?')}") from error
+            raise node.error(f"Cannot evaluate {node.value[:80]!r}: {problem}{'.' * (problem[-1:] != '?')}") from error
         self._made += len(repr(value)) // 3
         return node.holding(value)
 
     def _compile_anew(self, source: str) -> tuple[Callable[..., Any], set[str]]:
-        if len(source) > _MOST_CHARACTERS:
-            raise SecurityError(f"it is longer than {_MOST_CHARACTERS:,} characters")
+        if len(source) > MAX_CHARACTERS:
+            raise SecurityError(f"it is longer than {MAX_CHARACTERS:,} characters")
         tree = self._sandbox.parse(source)
         if any(not isinstance(each, nodes.Output | nodes.If) for each in tree.find_all(nodes.Stmt)):
             raise SecurityError("of Jinja's statements only `if` is allowed; for a loop, use the `for` container")

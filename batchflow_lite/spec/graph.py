@@ -12,9 +12,9 @@ from batchflow_lite.spec.expressions import Resolver
 from batchflow_lite.spec.layers import LAYERS
 from batchflow_lite.spec.nodes import Node
 
-MOST_LAYERS = 2_000
-MOST_CONTAINERS = 20_000
-MOST_NESTING = 30
+MAX_LAYERS = 2_000
+MAX_CONTAINERS = 20_000
+MAX_NESTING = 30
 
 _OPERATORS = ("for", "for_each", "parallel", "debug", "assert")
 _COMMON = ("name", "inputs", "sink", "freeze", "when", "tag", "oldest")
@@ -89,12 +89,12 @@ class Graph:
 
     def _count(self, node: Node, depth: int) -> None:
         self._containers += 1
-        if depth > MOST_NESTING:
+        if depth > MAX_NESTING:
             raise node.error(
-                f"Loops and templates are nested more than {MOST_NESTING} deep. Does a template use itself?"
+                f"Loops and templates are nested more than {MAX_NESTING} deep. Does a template use itself?"
             )
-        if self._containers > MOST_CONTAINERS or len(self._named) > MOST_LAYERS:
-            raise node.error(f"The model has more than {MOST_LAYERS:,} layers, or {MOST_CONTAINERS:,} turns of loops.")
+        if self._containers > MAX_CONTAINERS or len(self._named) > MAX_LAYERS:
+            raise node.error(f"The model has more than {MAX_LAYERS:,} layers, or {MAX_CONTAINERS:,} turns of loops.")
 
     def _add(self, entry: Node, local: Mapping[str, Any], frozen: bool, depth: int) -> None:
         self._count(entry, depth)
@@ -179,7 +179,7 @@ class Graph:
         else:
             if kind == "for":
                 args = args.with_keys("range", "with_index", "iterate")
-                values: Any = range(resolved(args.get("range")).integer(least=0, most=MOST_LAYERS))
+                values: Any = range(resolved(args.get("range")).integer(least=0, most=MAX_LAYERS))
                 variable = resolved(args.get("with_index")).text("index")
             else:
                 args = args.with_keys("items", "loop_var", "iterate")

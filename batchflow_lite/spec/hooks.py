@@ -19,7 +19,7 @@ from batchflow_lite.display.plots import plot_lines
 from batchflow_lite.errors import HookError, import_extra
 from batchflow_lite.spec.log import Log
 from batchflow_lite.spec.nodes import Node
-from batchflow_lite.storage.files import replacing
+from batchflow_lite.storage.files import atomic_write
 from batchflow_lite.storage.pickles import read_plain_pickle
 from batchflow_lite.tables.writing import as_json, writing
 
@@ -64,7 +64,7 @@ def _output(args: Node) -> Hook:
         result, truth = results
         if fmt not in _TABLES:
             content = {"result": result} if truth is None else {"truth": truth, "result": result}
-            with replacing(path) as draft:
+            with atomic_write(path) as draft:
                 draft.write_bytes(json.dumps(as_json(content)).encode() if fmt == "json" else pickle.dumps(content))
         else:
             columns = {**result, **{f"{name} expected": each for name, each in (truth or {}).items()}}
@@ -121,7 +121,7 @@ def _plot(args: Node) -> Hook:
             content, figure = io.BytesIO(), plot_lines(*_lines(log, kind))
             figure.savefig(content, format=path.suffix[1:].lower())
             import_extra("matplotlib.pyplot", "plot").close(figure)
-            with replacing(path, durable=False) as draft:
+            with atomic_write(path, durable=False) as draft:
                 draft.write_bytes(content.getvalue())
 
     def prepare() -> Callable[[Log], None]:

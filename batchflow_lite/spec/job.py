@@ -62,7 +62,7 @@ class Job:
         self.optimizer = sections.read_optimizer(train.get("optimizer"))
         self.limits, self.log_path = sections.Limits.of(train), sections.read_log_path(train.get("log"))
         batch_size = sections.Provider.of(train.get("provider")).batch_size
-        self.checkpoint = sections.Checkpoint.of(train.get("checkpoint"), batch_size)
+        self.checkpoint = sections.CheckpointOptions.of(train.get("checkpoint"), batch_size)
 
         suppliers = [each for section in self.sections.values() for named in section.sets.values() for each in named]
         self.outputs = Outputs(file, [package.path for each in suppliers for package in each.files], trust)

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchflow_lite.spec.nodes import Node
 
-MOST_UNITS = 2**24
+MAX_UNITS = 2**24
 _MERGES = ("concat", "add", "multiply", "average")
 _BORDERS = ("same", "valid")
 _ACTIVATIONS = (
@@ -20,7 +20,7 @@ Options = dict[str, Any]
 
 
 def _size(node: Node) -> int:
-    return int(node.integer(most=MOST_UNITS))
+    return int(node.integer(most=MAX_UNITS))
 
 
 def _sizes(node: Node) -> list[int]:
@@ -46,9 +46,7 @@ def _window(args: Node, border: str) -> Options:
 
 def _input(args: Node) -> Options:
     args = args.with_keys("shape", "type")
-    shape = [
-        None if each.value == "None" else each.integer(None, most=MOST_UNITS) for each in args.get("shape").items()
-    ]
+    shape = [None if each.value == "None" else each.integer(None, most=MAX_UNITS) for each in args.get("shape").items()]
     return {"shape": shape or None, "type": args.get("type").choice(_TYPES, "float32")}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from batchflow_lite.errors import FileFormatError, unknown
-from batchflow_lite.storage.files import replacing
+from batchflow_lite.storage.files import atomic_write
 from batchflow_lite.storage.idx import encode_idx, read_idx
 
 #: Its length is the number of epochs, so it is written last.
@@ -57,7 +57,7 @@ class Log:
             values = self._aligned(name)
             values.append(row[name])
             if self._folder is not None:
-                with replacing(self._folder / _file_name(name), durable=False) as draft:
+                with atomic_write(self._folder / _file_name(name), durable=False) as draft:
                     draft.write_bytes(encode_idx(np.array(values, np.float32)))
         self._row = dict(row)
         self.epochs += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from keras import layers
 from batchflow_lite.errors import SpecError
 from batchflow_lite.spec.graph import Graph, Layer
 
-MOST_WEIGHTS = 10**9
+MAX_WEIGHTS = 10**9
 _MERGES = {"add": "Add", "multiply": "Multiply", "average": "Average"}
 _DIRECTIONS = {"add": "sum", "multiply": "mul", "average": "ave", "concat": "concat"}
 _ACTIVATIONS = {"none": "linear", "leakyrelu": "leaky_relu"}
@@ -72,11 +73,11 @@ class _Builder:
         elif layer.kind == "parallel":
             element = keras.Input(inputs[0].shape[2:])
             inner = self._connect(layer.inner, {layer.inputs[0]: element})[layer.inner[-1].name]
-            steps = [layers.TimeDistributed(keras.Model(element, inner), name=name)]
+            steps = [layers.TimeDistributed(keras.Model(element, OrderedDict(sorted(inner.items()))), name=name)]
         else:
             self._weights += _count_weights(layer, inputs[0].shape)
-            if self._weights > MOST_WEIGHTS:
-                raise layer.node.error(f"With this layer the model has more than {MOST_WEIGHTS:,} weights.")
+            if self._weights > MAX_WEIGHTS:
+                raise layer.node.error(f"With this layer the model has more than {MAX_WEIGHTS:,} weights.")
             steps = _KINDS[layer.kind](inputs, name, **layer.options)
         self._made[layer.name] = steps
         for step in steps if layer.is_frozen and layer.kind != "reuse" else ():

@@ -11,11 +11,11 @@ from ruamel.yaml.error import YAMLError
 from batchflow_lite.errors import SpecError
 from batchflow_lite.spec.nodes import Node, Word
 
-MOST_BYTES = 2**18
-MOST_FILES = 64
+MAX_BYTES = 2**18
+MAX_FILES = 64
 #: With aliases written out.
-MOST_VALUES = 100_000
-MOST_DEPTH = 50
+MAX_VALUES = 100_000
+MAX_DEPTH = 50
 
 _TAG = "tag:yaml.org,2002:"
 _SYNONYMS = {"training": "train", "validation": "validate", "testing": "test", "evaluation": "evaluate"}
@@ -48,14 +48,14 @@ class Reader:
 
     def parse(self, path: Path) -> Node:
         self._files += 1
-        if self._files > MOST_FILES:
-            raise OSError(f"{path} is one too many: a job may read {MOST_FILES} files.")
+        if self._files > MAX_FILES:
+            raise OSError(f"{path} is one too many: a job may read {MAX_FILES} files.")
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
-        if path.stat().st_size > MOST_BYTES:
-            raise OSError(f"{path} is larger than {MOST_BYTES // 1024} KiB, the limit for a model's file.")
+        if path.stat().st_size > MAX_BYTES:
+            raise OSError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a model's file.")
         yaml = YAML(typ="safe", pure=True)
-        yaml.max_depth = MOST_DEPTH
+        yaml.max_depth = MAX_DEPTH
         try:
             root = yaml.compose(path.read_bytes())
             return Node(None, str(path), 1) if root is None else self._convert(root, Node(None, str(path), 1), yaml, 0)
@@ -64,8 +64,8 @@ class Reader:
 
     def _convert(self, raw: Any, place: Node, yaml: YAML, depth: int) -> Node:
         self._values += 1
-        if self._values > MOST_VALUES or depth > MOST_DEPTH:
-            limit = f"more than {MOST_VALUES:,} values" if depth <= MOST_DEPTH else f"a depth of over {MOST_DEPTH}"
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            limit = f"more than {MAX_VALUES:,} values" if depth <= MAX_DEPTH else f"a depth of over {MAX_DEPTH}"
             raise place.error(f"With its aliases written out, the file has {limit}.")
         kind = str(raw.tag).removeprefix(_TAG)
         if kind not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.pipeline import Pipeline
+from batchflow_lite.pipeline.core import state_of
 
 _REFRESH_SECONDS = 0.2
 
@@ -32,8 +33,8 @@ class Report:
         self, pipeline: Pipeline, title: str | None, most_batches: int | None
     ) -> Iterator[Callable[[], np.ndarray]]:
         """Show one epoch's run. It gives a function for the mean of each of the `losses` over the items so far."""
-        size, items = pipeline._options["batch_size"], len(pipeline)
-        total = items // size if pipeline._options.get("drop_last") else -(-items // size)
+        size, items = state_of(pipeline).options["batch_size"], len(pipeline)
+        total = items // size if state_of(pipeline).options.get("drop_last") else -(-items // size)
         total, has_losses = min(total, most_batches or total), pipeline.has_variable("losses")
 
         def mean() -> np.ndarray:
@@ -43,13 +44,13 @@ class Report:
         if self._quiet or title is None:
             yield mean
             return
-        readings: dict[str, float] = {}
-        bar, done = Bar(total, 0, readings, title), 0
+        logs: dict[str, float] = {}
+        bar, done = Bar(total, 0, logs, title), 0
 
         def refresh() -> None:
             nonlocal done
             if has_losses and (done := len(pipeline.v("losses"))):
-                readings["loss"] = mean()[0]
+                logs["loss"] = mean()[0]
                 bar.show(done)
 
         self._refresh = refresh

@@ -123,7 +123,7 @@ class Limits(NamedTuple):
         return cls(epochs, seconds or math.inf, is_total)
 
 
-class Checkpoint(NamedTuple):
+class CheckpointOptions(NamedTuple):
     path: Node
     epochs: int | None
     batches: int | None
@@ -131,7 +131,7 @@ class Checkpoint(NamedTuple):
     validates: bool
 
     @classmethod
-    def of(cls, node: Node, batch_size: int) -> Checkpoint | None:
+    def of(cls, node: Node, batch_size: int) -> CheckpointOptions | None:
         if node.value is None:
             return None
         node = node.with_keys("path", "epochs", "batches", "samples", "minutes", "validation", short="path")

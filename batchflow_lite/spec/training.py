@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batchflow_lite.errors import StopPipeline
-from batchflow_lite.pipeline.interrupts import deferring_interrupts
+from batchflow_lite.models.metrics.best import BestScore
+from batchflow_lite.pipeline.engine.interrupts import deferring_interrupts
 from batchflow_lite.rng import derive_seed, digest
 from batchflow_lite.spec.log import Log, is_log
 from batchflow_lite.spec.nodes import Node
 from batchflow_lite.spec.weights import Weights
-from batchflow_lite.storage.files import owning
+from batchflow_lite.storage.files import lock_directory
 
 if TYPE_CHECKING:
     from batchflow_lite.spec.job import Job
@@ -53,11 +54,11 @@ class Training:
         if self._folder and self._folder.resolve() in [path.resolve() for path in self._paths.values()]:
             raise job.log_path.error("The log and the weights need a path each.")
         self._saved: set[str] = set()
-        self._best = {"training": math.inf, "validation": math.inf}
+        self._best = {"training": BestScore(), "validation": BestScore()}
 
     def run(self) -> dict[str, np.ndarray]:
         job = self._job
-        with owning(self._folder) if self._folder else nullcontext():
+        with lock_directory(self._folder) if self._folder else nullcontext():
             self._log = log = Log(self._folder)
             last = job.limits.epochs + (0 if job.limits.is_total else log.epochs)
             if log.epochs >= last:
@@ -78,7 +79,7 @@ class Training:
                 raise
         for role in sorted(self._best.keys() & self._paths.keys()):
             news = "The best weights are in" if role in self._saved else "No epoch beat the weights in"
-            job.report.say(f"{news} {self._paths[role]}, with a {role} loss of {self._best[role]:.4g}.")
+            job.report.say(f"{news} {self._paths[role]}, with a {role} loss of {self._best[role].loss:.4g}.")
         return {name: log.column(name) for name in log.latest()}
 
     def _prepare(self) -> None:
@@ -90,7 +91,7 @@ class Training:
             if path.exists():
                 saved = self._read_own(role)
                 if role in self._best:
-                    self._best[role] = self._score_saved(role, saved)
+                    self._best[role].update(self._score_saved(role, saved))
         pipeline = job.pipeline("train")
         if not job.model.model.trainable_weights:
             raise self._section.node.error("The model has no weights to train. Are all its layers frozen?")
@@ -165,9 +166,7 @@ class Training:
         return row
 
     def _improved(self, **scores: float) -> list[str]:
-        better = {role: score for role, score in scores.items() if score < self._best[role]}
-        self._best |= better
-        return list(better)
+        return [role for role, score in scores.items() if self._best[role].update(score)]
 
     def _save(self, loss: float | None, *roles: str) -> None:
         if paths := {self._paths[role] for role in roles if role in self._paths}:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from batchflow_lite.errors import FileFormatError
 from batchflow_lite.storage import archive
-from batchflow_lite.storage.codec import Vocabulary
+from batchflow_lite.storage.codec import Registry
 
 
 class Weights(NamedTuple):
@@ -36,12 +36,12 @@ class Weights(NamedTuple):
                 f"{path} is a folder, perhaps of Kur's own weights, which cannot be read. Name another path."
             )
         try:
-            return cls(**archive.read(path, "set of weights", Vocabulary(), trust=False))
+            return cls(**archive.read(path, "set of weights", Registry(), trust=False))
         except TypeError as error:
             raise FileFormatError(f"{path} is damaged: {error}.") from error
 
     def write(self, path: Path) -> None:
-        archive.write(path, "set of weights", self._asdict(), Vocabulary())
+        archive.write(path, "set of weights", self._asdict(), Registry())
 
     def misfits(self, model: Any) -> list[str]:
         """The layers that only one of the two has, or whose shapes differ."""

@@ -15,7 +15,7 @@ from batchflow_lite.storage.pickles import read_plain_pickle
 
 _PART = re.compile(r"(data_batch_\d|test_batch|train|test)(\.bin)?")
 _PIXELS = 3 * 32 * 32
-_MOST_BYTES = 2**28
+MAX_BYTES = 2**28
 
 #: Images and their labels.
 Part = tuple[np.ndarray, np.ndarray]
@@ -53,7 +53,7 @@ def _files(path: Path, classes: int) -> Iterator[tuple[str, bytes]]:
         with tarfile.open(path) as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
-                if member.size > _MOST_BYTES:
+                if member.size > MAX_BYTES:
                     raise FileFormatError(f"{path} holds {name}, which is too large to be a file of CIFAR.")
                 if _PART.fullmatch(name) and member.isfile() and (file := archive.extractfile(member)):
                     yield name, file.read()

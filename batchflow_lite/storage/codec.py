@@ -21,34 +21,34 @@ _SHORT_LIST = 8
 
 
 @dataclass(frozen=True)
-class Kind:
+class StoredType:
     """A class that is stored as its fields."""
 
     matches: Callable[[Any], bool]
-    take_apart: Callable[[Any], Mapping[str, Any]]
-    put_together: Callable[..., Any]
+    get_fields: Callable[[Any], Mapping[str, Any]]
+    from_fields: Callable[..., Any]
     #: Whether an object can run no code that its file chose. One that can is stored as users' own are.
     is_harmless: Callable[[Any], bool] = lambda value: True
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class Registry:
     """What a file may name without being trusted."""
 
-    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    kinds: Mapping[str, StoredType] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
     #: What a value is, if it must not be stored, even inside users' objects.
-    objection: Callable[[Any], str | None] = lambda value: None
+    describe_data: Callable[[Any], str | None] = lambda value: None
 
 
 class Encoder:
     """Makes a tree, and gathers the `arrays` and the `foreign` objects that it refers to by number."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, registry: Registry) -> None:
         self.arrays: list[np.ndarray] = []
         self.foreign: list[Any] = []
-        self._vocabulary = vocabulary
-        self._constants = {id(value): name for name, value in vocabulary.constants.items()}
+        self._registry = registry
+        self._constants = {id(value): name for name, value in registry.constants.items()}
         self._objects: dict[int, tuple[int, Any]] = {}
 
     def encode(self, value: Any) -> Any:
@@ -92,9 +92,9 @@ class Encoder:
     def _encode_object(self, value: Any) -> Any:
         if id(value) in self._objects:
             return {"is": "same", "as": self._objects[id(value)][0]}
-        for tag, kind in self._vocabulary.kinds.items():
+        for tag, kind in self._registry.kinds.items():
             if kind.matches(value) and kind.is_harmless(value):
-                fields = {name: self.encode(each) for name, each in kind.take_apart(value).items()}
+                fields = {name: self.encode(each) for name, each in kind.get_fields(value).items()}
                 self._objects[id(value)] = len(self._objects), value  # held, so that its id is not reused
                 return {"is": "object", "kind": tag, "fields": fields}
         self.foreign.append(value)
@@ -108,8 +108,8 @@ class Encoder:
 class Decoder:
     """The reverse of `Encoder`. It makes only what the vocabulary allows."""
 
-    def __init__(self, vocabulary: Vocabulary, read_array: Callable[[int], np.ndarray], foreign: Sequence[Any]) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, registry: Registry, read_array: Callable[[int], np.ndarray], foreign: Sequence[Any]) -> None:
+        self._registry = registry
         self._read_array = read_array
         self._foreign = foreign
         self._objects: list[Any] = []
@@ -135,7 +135,7 @@ class Decoder:
             case "objects":
                 return np.fromiter(self.decode(node["items"]), object).reshape(node["shape"])
             case "constant":
-                return self._vocabulary.constants[node["name"]]
+                return self._registry.constants[node["name"]]
             case "foreign":
                 return self._foreign[node["number"]]
             case "same":
@@ -156,8 +156,8 @@ class Decoder:
         return forms[node["is"]]()
 
     def _decode_object(self, node: dict[str, Any]) -> Any:
-        kind = self._vocabulary.kinds[node["kind"]]
-        value = kind.put_together(**{name: self.decode(each) for name, each in node["fields"].items()})
+        kind = self._registry.kinds[node["kind"]]
+        value = kind.from_fields(**{name: self.decode(each) for name, each in node["fields"].items()})
         if not kind.is_harmless(value):
             raise ValueError(f"it has a {node['kind']} that could run code, which no saved file holds in that form")
         self._objects.append(value)

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 #: Starts the names of unfinished writes.
@@ -14,7 +14,7 @@ DRAFT_PREFIX = ".writing-"
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Path]:
     """A path to write a file or folder at, which takes the place of `path` if the block succeeds.
 
     Without `durable` it is much faster, and outlasts the death of the process but perhaps not a power cut.
@@ -40,19 +40,16 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Pa
 
 
 @contextmanager
-def owning(folder: Path) -> Iterator[None]:
-    """Hold a folder against other runs, in any process. The hold ends with the process, however that ends."""
-    import sqlite3  # its file lock is the one in the standard library that works on every system
+def lock_directory(folder: Path) -> Iterator[None]:
+    """Lock a folder against other runs, in any process. The lock ends with the process, however that ends."""
+    from filelock import FileLock, Timeout
 
     folder.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(folder / ".lock", timeout=0)) as lock:
-        try:
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN EXCLUSIVE")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise OSError(f"Could not write in {folder}: {error}.") from error
-            raise RuntimeError(f"Another run is writing to {folder}. Give each run a folder of its own.") from None
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise RuntimeError(f"Another run is writing to {folder}. Give each run a folder of its own.") from None
+    with lock:
         for draft in folder.glob(f"{DRAFT_PREFIX}*"):
             shutil.rmtree(draft)
         yield

@@ -13,7 +13,7 @@ import numpy as np
 from batchflow_lite.errors import FileFormatError
 
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_MOST_BYTES = 2**32
+MAX_BYTES = 2**32
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -26,7 +26,7 @@ def read_idx(path: Path) -> np.ndarray:
                 raise FileFormatError(f"{path} is not an IDX file.")
             dtype, shape = np.dtype(_TYPES[code]), struct.unpack(f">{rank}I", file.read(4 * rank))
             size = math.prod(shape) * dtype.itemsize
-            if size > _MOST_BYTES:
+            if size > MAX_BYTES:
                 raise FileFormatError(f"{path} claims {size:,} bytes, and the limit for an IDX file is 4 GiB.")
             content = file.read(size + 1)  # to the end, where gzip checks its sum
             if len(content) != size:

@@ -18,7 +18,7 @@ from batchflow_lite.tables.values import is_missing, missing_error, read_number
 
 MAX_CATEGORIES = 1_000_000
 MAX_ONE_HOT = 10_000
-_MAX_SPELLINGS_KEPT = 10_000
+MAX_SPELLINGS_KEPT = 10_000
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[\d:.]*")
 
 
@@ -136,7 +136,7 @@ class _Numbering(dict[Any, int]):
         if key is None or not (key in self._by_key or self._encoding.has_pool):
             raise missing_error(self._name, value, 0) if key is None else self._unseen(value, key)
         number = self._by_key.get(key, len(self._encoding.labels))
-        if len(self) < len(self._by_key) + _MAX_SPELLINGS_KEPT:
+        if len(self) < len(self._by_key) + MAX_SPELLINGS_KEPT:
             self[value] = number
         return number
 

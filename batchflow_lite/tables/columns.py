@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchflow_lite.errors import TableError
-from batchflow_lite.storage.files import replacing
+from batchflow_lite.storage.files import atomic_write
 from batchflow_lite.tables.cells import Cells, buffers_of, to_numpy
 from batchflow_lite.tables.options import ColumnFormat, ReadOptions
 
@@ -104,7 +104,7 @@ def cached(
     if manifest is None:
         # Always a new folder, since Windows lets nobody replace or delete a file that is mapped.
         manifest = root / f"{name}-{uuid.uuid4().hex[:8]}" / _MANIFEST
-        with replacing(manifest.parent) as draft:
+        with atomic_write(manifest.parent) as draft:
             draft.mkdir(mode=0o700)  # it is a copy of what may be private data
             about, chunks = convert()
             content = {"version": _VERSION, "about": about, "columns": _write(draft, chunks, options.column_format)}

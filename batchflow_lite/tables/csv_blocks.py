@@ -17,8 +17,8 @@ from batchflow_lite.parallel.executor import count_cores
 from batchflow_lite.parallel.pools import map_items
 from batchflow_lite.tables.row_readers import Dialect
 
-_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**18, 2**21
-_MAX_WORKERS = 8
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 2**18, 2**21
+MAX_WORKERS = 8
 #: The number of each row's first line, and the columns.
 Block = tuple[np.ndarray, dict[str, Any]]
 
@@ -27,7 +27,7 @@ def read_blocks(
     path: Path, dialect: Dialect, names: Sequence[str], line: int, cast: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> Iterator[Block | int]:
     """Blocks of the rows from this line on. If Arrow cannot go on, the last item is the line where it stopped."""
-    workers = min(count_cores(), _MAX_WORKERS)
+    workers = min(count_cores(), MAX_WORKERS)
     pieces, parse = _split(path, line, dialect, workers), functools.partial(_parse, dialect, names, cast)
     while group := list(itertools.islice(pieces, 4 * workers)):
         for parsed in map_items(parse, group, "threads", workers) if group[1:] else map(parse, group):
@@ -41,8 +41,8 @@ def read_blocks(
 
 def block_bytes(size: int, workers: int) -> int:
     """A length that gives each worker the same number of blocks."""
-    count = workers * -(-size // (workers * _MAX_BLOCK_BYTES))
-    return max(_MIN_BLOCK_BYTES, size // count + 2**12)
+    count = workers * -(-size // (workers * MAX_BLOCK_BYTES))
+    return max(MIN_BLOCK_BYTES, size // count + 2**12)
 
 
 def _split(path: Path, line: int, dialect: Dialect, workers: int) -> Iterator[tuple[bytes, int]]:

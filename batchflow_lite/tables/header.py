@@ -18,7 +18,7 @@ from batchflow_lite.tables.row_readers import SAMPLE_ROWS, Row
 
 #: Starts the name of a column that has none, as in pandas.
 UNNAMED = "Unnamed: "
-_MAX_COMMENTS = 1000
+MAX_COMMENTS = 1000
 _is_value = re.compile(f"{NUMBER_LIKE}|{DATE}").match
 
 
@@ -28,7 +28,7 @@ def read_header(rows: Iterator[Row], path: Path, options: ReadOptions, notes: li
     comments = 0
     for row in data_rows(rows, options):
         sample.append(row)
-        comments += str(row[1][0]).startswith("#") and comments < _MAX_COMMENTS
+        comments += str(row[1][0]).startswith("#") and comments < MAX_COMMENTS
         if len(sample) >= SAMPLE_ROWS + comments:
             break
     start = [(number, ["NA" if each is None else str(each).strip() for each in cells]) for number, cells in sample]

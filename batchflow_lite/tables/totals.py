@@ -18,7 +18,7 @@ from batchflow_lite.tables.chunks import Chunk
 _LABEL = "((grand|sub)[ -]?)?(totals?|sum|summe|gesamt)"
 TOTAL = rf"(?i)^\s*({_LABEL}|average|mean)\W*$"
 _FEW_ROWS = 10_000
-_MAX_LABELS_TRIED = 20
+MAX_LABELS_TRIED = 20
 
 
 class TotalsCheck:
@@ -45,7 +45,7 @@ class TotalsCheck:
         is_label = pc.match_substring_regex(labels, rf"(?i)^\s*({_LABEL}( \S+){{0,3}}|(\S+ ){{1,3}}{_LABEL})\W*$")
         found = np.flatnonzero(to_numpy(is_label.fill_null(False)))
         starts = np.union1d([0, *found + 1], np.flatnonzero(np.diff(chunk.rows) > 1) + 1)
-        for row in found[:_MAX_LABELS_TRIED]:
+        for row in found[:MAX_LABELS_TRIED]:
             start = starts[starts < row].max(initial=0)
             adds_up = [
                 (row - start > 1 and _is_close(each[row], np.nansum(each[start:row])))

@@ -23,7 +23,7 @@ from batchflow_lite.tables.totals import TOTAL
 from batchflow_lite.tables.values import MAX_EXACT_DIGITS
 
 #: A column with more different words, or words with digits in them, is text, however many numbers it has.
-MAX_STRAY_WORDS, _MAX_STRAY_CODES = 8, 2
+MAX_STRAY_WORDS, MAX_STRAY_CODES = 8, 2
 MAX_LIST_DEPTH = 32
 _NOT_A_WORD = re.compile("|".join([patterns.NUMBER_LIKE, patterns.DATE, patterns.TRUTH, r"^[\W\d]*$|^.?(?i:inf)"]))
 
@@ -269,7 +269,7 @@ class ColumnType:
             return "M"
         words = [each for each in self._words if not re.match(patterns.NUMBER_LIKE, each)]
         codes = [each for each in words if re.search(r"\d", each)]
-        has_many = len(words) > MAX_STRAY_WORDS or len(codes) > _MAX_STRAY_CODES or 2 * counts["code"] >= filled > 0
+        has_many = len(words) > MAX_STRAY_WORDS or len(codes) > MAX_STRAY_CODES or 2 * counts["code"] >= filled > 0
         is_placeholder = len(words) == 1 and not re.search(r"\w", words[0]) and counts["word"] < filled
         return "O" if (has_many or 2 * counts["word"] > filled) and not is_placeholder else "f"
 

@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.errors import import_extra
-from batchflow_lite.storage.files import replacing
+from batchflow_lite.storage.files import atomic_write
 from batchflow_lite.tables.values import MAX_EXACT_DIGITS
 
 Columns = Mapping[str, np.ndarray]
 Write = Callable[[Columns], None]
 
 _ROWS_IN_A_GROUP = 65_536
-_MAX_XLSX_ROWS = 1_048_575
+MAX_XLSX_ROWS = 1_048_575
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[-+]\d+(\.\d+)?")
 
@@ -33,7 +33,7 @@ def writing(path: str | os.PathLike[str], fmt: str) -> Iterator[Write]:
     """A function that adds rows to a file, which takes the place of `path` when the block ends well."""
     open_writer = {"parquet": _parquet, "jsonl": _jsonl, "xlsx": _xlsx}.get(fmt, _csv)
     names: list[str] = []
-    with replacing(path) as draft, open_writer(draft, fmt) as write:
+    with atomic_write(path) as draft, open_writer(draft, fmt) as write:
 
         def checked(columns: Columns) -> None:
             columns = _flatten(columns, keeps_vectors=fmt in ("parquet", "jsonl"))
@@ -130,8 +130,8 @@ def _xlsx(path: Path, fmt: str) -> Iterator[Write]:
     def write(columns: Columns) -> None:
         nonlocal written
         for row in [*[tuple(columns)] * (not written), *_rows(columns)]:
-            if written > _MAX_XLSX_ROWS:
-                raise ValueError(f"A sheet holds at most {_MAX_XLSX_ROWS:,} rows of data. Use CSV or Parquet.")
+            if written > MAX_XLSX_ROWS:
+                raise ValueError(f"A sheet holds at most {MAX_XLSX_ROWS:,} rows of data. Use CSV or Parquet.")
             sheet.append(list(map(cell, row)))
             written += 1
 

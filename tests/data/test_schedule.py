@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from batchflow_lite import Dataset
-from batchflow_lite.data.schedule import Cursor, Schedule, Walk
+from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule
 
 
 def ids(dataset, *args, **options):
@@ -65,7 +65,9 @@ def test_many_batches_at_once_and_seeking_agree_with_one_at_a_time(seed):
     items = int(random.integers(5, 20))
     options = {name: bool(random.integers(2)) for name in ("shuffle", "drop_last", "replace")}
     options |= {"batch_size": random.integers(1, 6), ("n_epochs", "n_iters")[seed % 2]: random.integers(1, 9)}
-    single, several, sought = (Walk(np.arange(items), Schedule.from_options(options, 1), Cursor(1)) for _ in range(3))
+    single, several, sought = (
+        BatchIterator(np.arange(items), Schedule.from_options(options, 1), Cursor(1)) for _ in range(3)
+    )
     expected = []
     while (positions := single.take_one()) is not None:
         expected.append(positions.tolist())

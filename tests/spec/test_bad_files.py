@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchflow_lite.cli import main
+from batchflow_lite.cli.command import main
 from tests.support import run_python
 
 pytestmark = pytest.mark.timeout(60)
@@ -113,7 +113,7 @@ def test_those_and_help_do_not_import_tensorflow(write):
     names = [write(*changes, name=f"{number}.yml") for number, (changes, _) in enumerate(BEFORE_TENSORFLOW)]
     code = """
 import contextlib, sys
-from batchflow_lite.cli import main
+from batchflow_lite.cli.command import main
 with contextlib.suppress(SystemExit):
     main(["--help"])
 print({main(["train", name]) for name in sys.argv[1:]}, "tensorflow" in sys.modules)

@@ -12,7 +12,7 @@ import pytest
 from keras import layers
 
 from batchflow_lite import B, SpecError, load, save
-from batchflow_lite.cli import main
+from batchflow_lite.cli.command import main
 from batchflow_lite.spec import Job, load_column
 from batchflow_lite.spec.weights import Weights
 from batchflow_lite.storage.idx import encode_idx

@@ -8,10 +8,10 @@ import pytest
 
 from batchflow_lite import Config, FileFormatError, UntrustedFileError
 from batchflow_lite.storage import archive
-from batchflow_lite.storage.codec import Vocabulary
+from batchflow_lite.storage.codec import Registry
 from tests.support import edit_document
 
-EMPTY = Vocabulary()
+EMPTY = Registry()
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from batchflow_lite.storage.files import owning, replacing
+from batchflow_lite.storage.files import atomic_write, lock_directory
 from tests.support import run_python
 
 
@@ -33,7 +33,7 @@ def test_a_full_disk_that_shows_only_at_the_flush_is_reported(tmp_path, monkeypa
 
     (tmp_path / "a").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space left") as caught, replacing(tmp_path / "a") as draft:
+    with pytest.raises(OSError, match="No space left") as caught, atomic_write(tmp_path / "a") as draft:
         draft.write_text("new")
     assert caught.value.errno == errno.ENOSPC
     assert (tmp_path / "a").read_text() == "old"
@@ -42,7 +42,7 @@ def test_a_full_disk_that_shows_only_at_the_flush_is_reported(tmp_path, monkeypa
 def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):
     (tmp_path / "a").touch(mode=0o600)
     (tmp_path / "link").symlink_to(tmp_path / "a")
-    with replacing(tmp_path / "link") as draft:
+    with atomic_write(tmp_path / "link") as draft:
         draft.write_text("new")
     assert ((tmp_path / "a").read_text(), (tmp_path / "a").stat().st_mode & 0o777) == ("new", 0o600)
 
@@ -57,8 +57,8 @@ try:
 except RuntimeError as error:
     print(error)
 """
-    with owning(tmp_path):
-        with pytest.raises(RuntimeError, match="Another run"), owning(tmp_path):
+    with lock_directory(tmp_path):
+        with pytest.raises(RuntimeError, match="Another run"), lock_directory(tmp_path):
             pass
         assert "Another run" in run_python(code, tmp_path)
     assert "got it" in run_python(code, tmp_path)

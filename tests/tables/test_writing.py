@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from batchflow_lite import B, Dataset, F, I
-from tests.support import WindowLog, assert_same, table, training
+from tests.support import FlushLog, assert_same, table, training
 
 COLUMNS = {
     "n": np.arange(5) - 2,
@@ -48,7 +48,7 @@ def test_text_cannot_become_a_formula(tmp_path):
 def test_predictions_are_dumped_fused_with_a_column_for_each_value(tmp_path):
     dataset = table(200)
     pipeline = dataset.p.import_model("net", training(dataset).run(200)).predict_model("net", B.x, save_to=B.out)
-    with WindowLog() as windows:
+    with FlushLog() as windows:
         pipeline.dump(tmp_path / "a.csv", components=["indices", "x", "out"]).run(2)
     frame = pd.read_csv(tmp_path / "a.csv")
     assert list(frame) == ["indices", "x_0", "x_1", "x_2", "out"]

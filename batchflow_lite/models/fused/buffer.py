@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from batchflow_lite.errors import DivergenceError, ItemDivergenceError, ItemError
+from batchflow_lite.models.base import BatchInfo, Mode, StepResults
 from batchflow_lite.models.fused.checks import RangeCheck, describe_non_finite, first_non_finite
 from batchflow_lite.models.fused.feeds import FeedSpec, Layout, flatten_feeds
-from batchflow_lite.models.protocol import BatchInfo, Mode, StepResults
 
 #: With item losses above this, it is the weights that have diverged.
 MAX_PLAUSIBLE_LOSS = 1e12

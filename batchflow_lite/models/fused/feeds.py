@@ -10,7 +10,7 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import ItemError, check_names
-from batchflow_lite.models.protocol import HYPERPARAMETERS, SAMPLE_WEIGHTS, TARGETS
+from batchflow_lite.models.base import HYPERPARAMETERS, SAMPLE_WEIGHTS, TARGETS
 
 _NUMERIC = "fiub"
 

@@ -11,9 +11,9 @@ import numpy as np
 from batchflow_lite.display.plots import plot_confusion_matrix
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, metric
-from batchflow_lite.models.metrics.labels import LOT, read_labels
+from batchflow_lite.models.metrics.labels import CHUNK_SIZE, read_labels
 
-_MOST_SHOWN = 20
+MAX_SHOWN = 20
 
 
 class _Counts(NamedTuple):
@@ -65,7 +65,7 @@ def _count_cells(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, n
     """Some labels, the places in their flattened confusion matrix that are not zero, and the counts there."""
     if true.dtype.kind == "i" and true.size and min(true.min(), predicted.min()) >= 0:
         size = int(max(true.max(), predicted.max())) + 1
-        if size**2 <= max(true.size, LOT):  # with no sorting
+        if size**2 <= max(true.size, CHUNK_SIZE):  # with no sorting
             counts = np.bincount(true * size + predicted)
             return np.arange(size), np.flatnonzero(counts), counts[counts > 0]
     labels = np.unique(np.concatenate([true, predicted]))
@@ -157,7 +157,7 @@ class ClassificationMetrics(Metrics):
         rows = list(zip(classes, *self.evaluate(names, multiclass=None).values(), items, strict=True))
         matrix = (
             []
-            if len(classes) > _MOST_SHOWN or self._is_multilabel
+            if len(classes) > MAX_SHOWN or self._is_multilabel
             else [[label, *row] for label, row in zip(classes, self.confusion_matrix.tolist(), strict=True)]
         )
         return card(
@@ -233,7 +233,7 @@ class ClassificationMetrics(Metrics):
     def _add(self, labels: list[tuple[np.ndarray, np.ndarray]], size: int) -> None:
         self._uncounted += labels
         self._uncounted_size += size
-        if self._uncounted_size > LOT:
+        if self._uncounted_size > CHUNK_SIZE:
             self._counted()
 
     def _counted(self) -> Counter[tuple[Any, Any]]:

@@ -10,7 +10,7 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import as_items, match_shapes, refuse_items
 
 #: Labels are counted in lots of about this many, which is far faster than batch by batch. More are counted at once.
-LOT = 4096
+CHUNK_SIZE = 4096
 
 
 def read_labels(
@@ -102,4 +102,4 @@ def _check(labels: np.ndarray, role: str, classes: int | None) -> np.ndarray:
     if classes is not None:
         outside = (labels < 0) | (labels >= classes)
         refuse_items(outside, labels, f"has the {role} {{}}, outside the classes 0 to {classes - 1}.")
-    return labels.astype(np.int64, copy=labels.size <= LOT)
+    return labels.astype(np.int64, copy=labels.size <= CHUNK_SIZE)

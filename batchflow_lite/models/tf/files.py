@@ -31,7 +31,7 @@ _KERAS_OBJECTS = (keras.losses.Loss, keras.optimizers.Optimizer, keras.optimizer
 _KERAS_TAG = "keras object"
 
 
-def take_apart(network: Network) -> dict[str, Any]:
+def get_fields(network: Network) -> dict[str, Any]:
     """The fields that `read_model` and `read_config` rebuild a model from."""
     model = _built_model(network)
     custom = users_objects(model)

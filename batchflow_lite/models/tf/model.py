@@ -10,16 +10,16 @@ from typing import Any, Self
 import keras
 
 from batchflow_lite.config import Config
+from batchflow_lite.models.base import BatchInfo, Buffer, FusableModel, Mode
 from batchflow_lite.models.fused.buffer import StepBuffer
-from batchflow_lite.models.protocol import BatchInfo, Buffer, FusableModel, Mode
 from batchflow_lite.models.tf import description, files
+from batchflow_lite.models.tf.blocks.calling import call_block
+from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.compilation.compiler import Compiler
 from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.state import build_for, get_state, get_trainable, set_state
 from batchflow_lite.models.tf.training.optimizers import inner_optimizer, use_moving_averages
-from batchflow_lite.models.tf.zoo.blocks import call_block
-from batchflow_lite.models.tf.zoo.conv_block import conv_block
 from batchflow_lite.references import reachable
 
 _OWN_ATTRIBUTES = (
@@ -165,7 +165,7 @@ class TFModel(FusableModel):
             "attributes": added,
             "live_feeds": dict(self.live_feeds),
             "feature_names": self.feature_names,
-            **files.take_apart(self._network),
+            **files.get_fields(self._network),
         }
 
     @classmethod
@@ -176,6 +176,7 @@ class TFModel(FusableModel):
         model = object.__new__(cls)
         model._set_up(Config(files.read_config(config)), files.read_model(**network))
         model.live_feeds, model._network.precision = live_feeds, network["precision"]
+        model._network.is_loaded = True
         files.restore_weight_decay(model._network, state)
         model.set_state(state)
         model.exposed, model.feature_names = False, list(feature_names)

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
+from batchflow_lite.models.base import Mode
 from batchflow_lite.models.fused.feeds import (
     FeedMapping,
     FeedSpec,
@@ -23,19 +24,18 @@ from batchflow_lite.models.fused.feeds import (
     numbers_in,
     read_input_configs,
 )
-from batchflow_lite.models.protocol import Mode
 from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig, apply_input_config
 from batchflow_lite.models.tf.training import optimizers
 from batchflow_lite.models.tf.training.outputs import read_operations
 from batchflow_lite.models.tf.training.replicas import read_devices, strategy_for
-from batchflow_lite.models.tf.zoo.blocks import explaining_tensorflow_1
 from batchflow_lite.rng import derive_seed
 
 _POLICIES = {True: "mixed_float16", "float16": "mixed_float16", "bfloat16": "mixed_bfloat16"}
 _OWN_STEPS = {"train": ("train_step", "compute_loss"), "predict": ("predict_step",)}
 #: A square item with sides this long is more likely a picture than a signal with as many channels as steps.
-_MIN_IMAGE_SIDE = 8
+MIN_IMAGE_SIDE = 8
 
 
 class Network:
@@ -66,6 +66,8 @@ class Network:
         #: The expressions that give some of the training settings at each step.
         self.live_feeds: Mapping[str, Any] = {}
         self.is_built = False
+        #: Whether it is from a file, whose config holds what a `compile` said.
+        self.is_loaded = False
         #: The feeds and the size of the first batch that the model was given.
         self.first_feeds: list[FeedSpec] = []
         self.first_size: int | None = None
@@ -325,7 +327,7 @@ def _refuse_images_as_signals(model: keras.Model, mapping: FeedMapping, has_imag
         return
     for feed, config in ((mapping.feeds[each], mapping.configs[each]) for each in numbers_in(mapping.inputs)):
         if len(shape := feed.row_shape) == 2 and config.shape is None and config.transform is None:
-            is_square = shape[0] == shape[1] and (shape[0] or 0) >= _MIN_IMAGE_SIDE
+            is_square = shape[0] == shape[1] and (shape[0] or 0) >= MIN_IMAGE_SIDE
             if has_images or "image" in feed.name or is_square:
                 raise ValueError(
                     f"The items of {feed} have the shape {shape}. If they are grey images, give them an axis of "

@@ -6,7 +6,7 @@ from keras import layers
 
 from batchflow_lite import B, Config, Dataset, I, V
 from batchflow_lite.models.tf import TFModel
-from tests.support import WindowLog, assert_close, assert_same, dense, linear, table, training, values
+from tests.support import FlushLog, assert_close, assert_same, dense, linear, table, training, values
 
 DATA = table(40)
 X, Y, LABEL = (values(DATA, name) for name in ("x", "y", "label"))
@@ -127,7 +127,7 @@ def test_a_learning_rate_follows_an_expression_in_one_fused_program(where):
     rate, network = 0.1 / I(), linear()
     weights = np.vstack(network.get_weights())[:, 0]
     config, feeds = ({"optimizer/lr": rate}, {}) if where == "config" else ({}, {"learning_rate": rate})
-    with WindowLog() as windows:
+    with FlushLog() as windows:
         pipeline = training(DATA, network, {"optimizer/name": "SGD"} | config, "static", **feeds).run(40, n_epochs=30)
     design = np.c_[X, np.ones(40)]
     for step in range(1, 31):

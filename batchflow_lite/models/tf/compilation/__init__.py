@@ -1,1 +1,1 @@
-"""Turning a step into a compiled program."""
+"""Tracing a step, and turning it into a compiled program."""

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from batchflow_lite.models.base import BatchInfo, Mode
 from batchflow_lite.models.fused.feeds import FeedSpec, Layout, unneeded_for_prediction
-from batchflow_lite.models.protocol import BatchInfo, Mode
 from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.compilation import cache
 from batchflow_lite.models.tf.compilation.graphs import xla_obstacle
 from batchflow_lite.models.tf.compilation.lowering import lowered
 from batchflow_lite.models.tf.compilation.programs import EagerProgram, GraphProgram, LoopProgram, TFProgram, can_loop
+from batchflow_lite.models.tf.compilation.step import StepFunction
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.quiet import quietly
 from batchflow_lite.models.tf.training.replicas import copy_from_first, spans_machines
-from batchflow_lite.models.tf.training.step import StepFunction
-from batchflow_lite.models.tf.zoo.blocks import explaining_tensorflow_1
 
 _tracing = threading.RLock()
 

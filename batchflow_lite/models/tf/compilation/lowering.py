@@ -19,8 +19,8 @@ import tensorflow as tf
 from batchflow_lite.models.tf.internals import replaced_while_tracing
 
 #: Patches are kept for the backward pass. Past this many bytes in a step, TensorFlow's own kernels are used.
-_MOST_PATCH_BYTES = 256 * 2**20
-_MOST_TAPS = 49
+MAX_PATCH_BYTES = 256 * 2**20
+MAX_TAPS = 49
 
 
 @contextmanager
@@ -68,7 +68,7 @@ class _Convolutions:
             steps, gaps = _per_axis(strides, len(window)), _per_axis(dilations, len(window))
             taps = _taps(input, window, steps, gaps, padding, fill=0)
             self._patch_bytes += len(taps) * taps[0].shape.num_elements() * input.dtype.size
-            if self._patch_bytes <= _MOST_PATCH_BYTES:
+            if self._patch_bytes <= MAX_PATCH_BYTES:
                 patches = tf.reshape(tf.concat(taps, -1), (-1, len(taps) * channels))
                 return tf.reshape(patches @ tf.reshape(filters, (-1, units)), (*taps[0].shape[:-1], units))
         return original(input, filters, strides, padding, data_format, dilations, name)
@@ -125,7 +125,7 @@ def _is_plain(images: Any, window: Sequence[int], padding: Any, data_format: str
         and images.shape.rank == len(window) + 2
         and (data_format or "C").endswith("C")
         and padding in ("VALID", "SAME")
-        and math.prod(window) <= _MOST_TAPS
+        and math.prod(window) <= MAX_TAPS
     )
 
 

@@ -14,9 +14,9 @@ from batchflow_lite.errors import ItemError
 from batchflow_lite.models.fused.checks import RangeCheck
 from batchflow_lite.models.fused.feeds import FeedSpec, numbers_in
 from batchflow_lite.models.tf.compilation.graphs import feeds_tested_for_nan, lookup_checks, written_variables
+from batchflow_lite.models.tf.compilation.step import StepFunction
 from batchflow_lite.models.tf.internals import call_flat
 from batchflow_lite.models.tf.training.microbatch import pad_rows, rows_of
-from batchflow_lite.models.tf.training.step import StepFunction
 
 MAX_STEPS = 1024
 MAX_INPUT_BYTES = 16 * 2**20

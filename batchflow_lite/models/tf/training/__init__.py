@@ -1,1 +1,1 @@
-"""One training or prediction step: its losses, outputs and optimizer."""
+"""The parts of a training step: losses, outputs, optimizers, and ways to divide a batch."""

@@ -67,7 +67,7 @@ def make_optimizer(config: Config, model: keras.Model, weights: Sequence[Any], e
     known = optimized_weights(given) if is_object and given.built else []
     has_state = same_weights(known, weights) if exact else has_weights(known, weights)
     is_unchanged = not options and all(config.get(key) is None for key in ("clip_norm", "clip_value", "decay"))
-    if is_object and given is getattr(model, "optimizer", None) and is_unchanged and (has_state or not given.built):
+    if is_object and is_unchanged and (has_state or not given.built) and given is getattr(model, "optimizer", None):
         optimizer = given
     else:  # a config may serve many models, so its object is copied
         optimizer = _new_optimizer(config, inner_optimizer(given), options)

@@ -109,7 +109,7 @@ def backward_on_replicas(
 
     def total(parts: Any, weight: Any = None) -> Any:
         if isinstance(parts, tuple):  # an embedding's gradient stays sparse
-            return tf.IndexedSlices(*(strategy.gather(each, 0) for each in parts), tf.constant(weight.shape))
+            return tf.IndexedSlices(*(strategy.gather(each, 0) for each in parts), tf.shape(weight.value))
         return None if parts is None else strategy.reduce("SUM", parts, None)
 
     def whole(parts: Any) -> Any:

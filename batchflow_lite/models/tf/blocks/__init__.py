@@ -1,0 +1,1 @@
+"""The blocks that a `TFModel` subclass builds its network from."""

@@ -1,0 +1,312 @@
+"""One training or prediction step, as TensorFlow operations."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from batchflow_lite.errors import check_names
+from batchflow_lite.models.base import TARGETS, Mode
+from batchflow_lite.models.fused.checks import RangeCheck
+from batchflow_lite.models.fused.feeds import FeedMapping, fill, numbers_in
+from batchflow_lite.models.tf.config import apply_input_config
+from batchflow_lite.models.tf.internals import mask_of, with_mask
+from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.training.losses import OutputLoss, names_one_loss
+from batchflow_lite.models.tf.training.microbatch import DIVIDED, BackwardPass, check_can_be_divided, in_pieces
+from batchflow_lite.models.tf.training.optimizers import apply_gradients
+from batchflow_lite.models.tf.training.outputs import ACCURACY, Output
+from batchflow_lite.models.tf.training.replicas import as_one_replica, backward_on_replicas
+
+#: The fetches that need the targets of a model's only output.
+_SCORING = (ACCURACY, "loss/targets", "loss/mask", "loss/multilabel")
+
+
+class StepFunction:
+    """Takes one tensor for each feed and returns the fetches. If it trains, the first is the loss."""
+
+    def __init__(self, network: Network, mapping: FeedMapping, mode: Mode, fetches: Sequence[str]) -> None:
+        self.network, self.mapping = network, mapping
+        self._model, self._fetches = network.model, fetches
+        self.trains = mode == "train"
+        if self.trains:
+            update = functools.partial(apply_gradients, network.optimizer, self._model.trainable_weights)
+            # Most of a trace is the optimizer's, so all batch sizes share that part.
+            self._update = update if self._model.run_eagerly else tf.function(update, autograph=False)
+        # These three are filled in as the step is traced.
+        self._outputs: dict[Any, Output] = {}
+        #: What the step checks of its own values. If anything, its last result is the number of the one that fails.
+        self.errors: list[str] = []
+        self.checks: set[RangeCheck] = {
+            RangeCheck(number, config.classes - 1, True)
+            for number, config in enumerate(mapping.configs)
+            if config.classes is not None and mapping.feeds[number].row_shape[-1:] != (config.classes,)
+        }
+
+    def __call__(self, *fed: tf.Tensor) -> list[Any]:
+        with self.network.on_device():
+            tensors = self._prepare(fed)
+            failures: dict[str, tf.Tensor] = {}
+            if self.trains:
+                loss, output = self._train(tensors, failures)
+            else:
+                output = self._forward(tensors)
+                loss = self._loss(tensors, output) if "loss" in self._fetches else None
+            results = [loss if name == "loss" else self._fetch(name, tensors, output) for name in self._fetches]
+            for name, tensor in self._by_name(output).items() if output is not None else ():
+                failures.update(self._outputs[name].checks(tensor, self._targets(tensors).get(name)))
+            return self._with_failures(results, failures)
+
+    def loss_if_finite(self, *fed: tf.Tensor) -> tf.Tensor:
+        """The loss with no update, or NaN if a gradient is not finite."""
+        tensors = self._prepare(fed)
+        with tf.GradientTape() as tape:
+            loss = self._loss(tensors, self._forward(tensors))
+        gradients = [each for each in tape.gradient(loss, self._model.trainable_weights) if each is not None]
+        return loss + 0 * tf.add_n(
+            [tf.cast(tf.reduce_sum(0 * tf.convert_to_tensor(each)), loss.dtype) for each in gradients]
+        )
+
+    def _prepare(self, fed: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        self._fed = fed
+        return [apply_input_config(tensor, config) for tensor, config in zip(fed, self.mapping.configs, strict=True)]
+
+    def _with_failures(self, results: list[Any], failures: Mapping[str, tf.Tensor]) -> list[Any]:
+        self.errors[:] = failures
+        if not failures:
+            return results
+        number = tf.reduce_max([tf.where(has_failed, n, 0) for n, has_failed in enumerate(failures.values(), 1)])
+        if self.trains:  # so that the step is undone
+            results[0] = tf.where(number > 0, tf.constant(float("nan"), results[0].dtype), results[0])
+        return [*results, number]
+
+    def _train(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
+        network, rate = self.network, self.mapping.learning_rate
+        if rate is not None:
+            if network.config.get("decay") is not None:
+                raise ValueError("The learning rate cannot follow both an expression and a `decay`. Give one.")
+            network.optimizer.learning_rate = tensors[rate][0]
+        if network.strategy is None:
+            loss, output, gradients = self._backward_on_part(tensors)
+        else:
+            loss, output, gradients = backward_on_replicas(
+                network.strategy, self._backward_on_part, tensors, self._model, self._needs_whole_output
+            )
+        if network.divides_batches and self._has_unknown_loss():
+            whole = self._data_loss(tensors, output, reduce=True) + self._regularization()
+            problem = f"{DIVIDED}, the loss must be a mean over items, but its value on the whole batch is another."
+            failures[problem] = abs(whole - loss) > 1e-6 + (1e-2 if network.precision else 1e-4) * abs(whole)
+        self._update(gradients, network.clip_value)
+        return loss, output
+
+    def _has_unknown_loss(self) -> bool:
+        return any(each.loss is not None and each.loss.is_mean_over_items is None for each in self._outputs.values())
+
+    def _needs_whole_output(self) -> bool:
+        has_checks = any(each.has_checks for each in self._outputs.values())
+        return len(self._fetches) > 1 or has_checks or self._has_unknown_loss()
+
+    def _regularization(self) -> tf.Tensor:
+        """The losses of the weights alone."""
+        weights = (each for each in self._model.trainable_weights if each.regularizer is not None)
+        if any(layer.activity_regularizer is not None for layer in self.network.layers):
+            raise ValueError(f"{DIVIDED}, a loss of your own cannot be checked beside an activity regularizer.")
+        return sum((tf.cast(each.regularizer(each), self.network.float_dtype) for each in weights), 0.0)
+
+    def _backward_on_part(self, tensors: list[tf.Tensor], share: float = 1) -> BackwardPass:
+        """`share` is how much of the whole batch these rows are."""
+        piece, backward = self.network.microbatch, functools.partial(self._backward, share=share)
+        return in_pieces(backward, tensors, piece) if piece and tensors[0].shape[0] > piece else backward(tensors)
+
+    def _backward(self, tensors: Sequence[tf.Tensor], share: float) -> BackwardPass:
+        network = self.network
+        with tf.GradientTape() as tape:
+            output = self._forward(tensors)
+            if network.divides_batches:
+                check_can_be_divided(self._model, self._outputs.values(), output, bool(network.microbatch))
+            with as_one_replica(network.strategy):
+                loss = self._loss(tensors, output)
+            loss = loss if share == 1 else loss * share
+            scaled = network.optimizer.scale_loss(loss)
+        return BackwardPass(loss, output, tape.gradient(scaled, self._model.trainable_weights))
+
+    def _forward(self, tensors: Sequence[tf.Tensor]) -> Any:
+        output = self._model(fill(self.mapping.inputs, tensors.__getitem__), training=self.trains)
+        if not self._outputs:
+            named, config = self._by_name(output), self.network.loss
+            if config is None or names_one_loss(config):
+                losses = dict.fromkeys(named, config)
+            else:
+                losses = _spread(config, named, "losses", has_order=self._has_order(output))
+            for name, tensor in named.items():
+                loss = None if losses.get(name) is None else OutputLoss(losses[name])
+                self._outputs[name] = Output(name, tensor, loss)
+            self._outputs_have_order = _is_ordered(output)
+        return keras.tree.map_structure(_widen, output)
+
+    def _has_order(self, output: Any) -> bool:
+        """Keras sorts a dict of outputs to match a list of losses, so a `compile` means that order."""
+        return _is_ordered(output) or self.network.is_loaded or self.network.config.get("loss") is None
+
+    def _loss(self, tensors: Sequence[tf.Tensor], output: Any) -> tf.Tensor:
+        added = [tf.cast(tf.reduce_sum(each), self.network.float_dtype) for each in self._model.losses]
+        if self.network.loss is None and not added:
+            raise ValueError("The model has no loss. Give one in its config, as in config={'loss': 'mse'}.")
+        if self.network.loss is None:
+            return tf.add_n(added)
+        loss = self._data_loss(tensors, output, reduce=bool(added))
+        if not loss.shape.rank:
+            return tf.add_n([loss, *added])
+        # With reduction=None, Keras reports the mean of the values and minimizes their sum.
+        return tf.stop_gradient(tf.reduce_mean(loss)) + tf.reduce_sum(loss - tf.stop_gradient(loss))
+
+    def _data_loss(self, tensors: Sequence[tf.Tensor], output: Any, reduce: bool) -> tf.Tensor:
+        """The weighted sum of the outputs' losses."""
+        given = self.network.loss_weights
+        if self.mapping.loss_weights is not None:
+            given = fill(self.mapping.loss_weights, lambda number: tensors[number][0])
+        elif self.network.follows_loss_weights:
+            raise ValueError(
+                "The model's 'loss_weights' follow an expression. To fetch its loss, feed `loss_weights=`."
+            )
+        factors = _spread(given, self._outputs, "loss weights", shared=True, has_order=self._has_order(output))
+        losses = {
+            name: tf.cast(each, self.network.float_dtype) for name, each in self._output_losses(tensors, output).items()
+        }
+        terms = [each * factors[name] if name in factors else each for name, each in losses.items()]
+        return tf.add_n([tf.reduce_sum(each) for each in terms]) if reduce or len(terms) > 1 else terms[0]
+
+    def _output_losses(self, tensors: Sequence[tf.Tensor], output: Any) -> dict[Any, tf.Tensor]:
+        """The loss of each output that has one, before its weight."""
+        mapping, terms = self.mapping, {}
+        if mapping.targets is None:
+            fed = ", ".join(map(str, mapping.feeds))
+            raise ValueError(f"A loss needs targets: a feed called 'targets' or 'labels'. Found only {fed}.")
+        targets = self._target_feeds()
+        weights = _spread(mapping.weights, self._outputs, "sample weights", True, self._outputs_have_order)
+        for name, tensor in self._by_name(output).items():
+            if self._outputs[name].loss is None:
+                continue
+            if name not in targets:
+                raise ValueError(f"The output {name!r} has a loss, but no targets were fed for it.")
+            feed, weight = targets[name], tensors[weights[name]] if name in weights else None
+            terms[name], limit = self._outputs[name].compute_loss(tensors[feed], tensor, weight, mapping.configs[feed])
+            if limit is not None and mapping.configs[feed].transform is None:
+                self.checks = {each for each in self.checks if each.feed != feed} | {RangeCheck(feed, *limit)}
+        return terms
+
+    def _target_feeds(self) -> dict[Any, int]:
+        with_loss = {name: each for name, each in self._outputs.items() if each.loss is not None}
+        receivers = with_loss if len(with_loss) == 1 and isinstance(self.mapping.targets, int) else self._outputs
+        return _spread(self.mapping.targets, receivers, "targets", has_order=self._outputs_have_order)
+
+    def _targets(self, tensors: Sequence[tf.Tensor]) -> dict[Any, tf.Tensor]:
+        has_loss = any(each.loss is not None for each in self._outputs.values())
+        return {name: tensors[feed] for name, feed in self._target_feeds().items()} if has_loss else {}
+
+    def _fetch(self, name: str, tensors: Sequence[tf.Tensor], output: Any) -> Any:
+        operations, named = self.network.operations, self._by_name(output) if output is not None else {}
+        if name == "weights":
+            return [tf.identity(weight.value) for weight in self._model.weights]
+        if name == "learning_rate":
+            return tf.identity(self.network.optimizer.learning_rate)
+        if callable(operation := operations.get(name)):
+            results = [operation(self._outputs[key], tensor) for key, tensor in named.items()]
+            result = keras.tree.pack_sequence_as(output, results)
+            return tuple(result) if isinstance(result, list) else result  # a list would read as one output's rows
+        if name in named:
+            return named[name]
+        if (operation or name) in _SCORING and name.removeprefix("loss/") not in named:
+            return self._fetch_for_scoring(operation or name, tensors, named)
+        if name.startswith("loss/"):
+            losses = {f"loss/{key}": each for key, each in self._output_losses(tensors, output).items()}
+            check_names("fetch", [name], losses)
+            return tf.reduce_mean(losses[name])
+        has_metrics = self.mapping.targets is not None and self._model.compiled
+        scores = self._compiled_metrics(tensors, output) if has_metrics else {}
+        names = [*operations, *(named if len(named) > 1 else ()), *scores, "loss", "weights", "learning_rate"]
+        check_names("fetch", [name], names)
+        return scores[name]
+
+    def _fetch_for_scoring(self, name: str, tensors: Sequence[tf.Tensor], named: Mapping[Any, tf.Tensor]) -> Any:
+        mapping = self.mapping
+        if mapping.targets is None:
+            raise ValueError("To compute a metric, the model must be fed `targets=` or `labels=`.")
+        if name == "loss/targets":
+            return self._own_targets(tensors)
+        if len(named) > 1 or len(numbers_in(mapping.targets)) > 1:
+            if name == ACCURACY:
+                raise ValueError("Fetching 'accuracy' needs a model with one output, and its targets.")
+            return tf.constant(name == "loss/mask")
+        ((key, tensor),), targets = named.items(), tensors[numbers_in(mapping.targets)[0]]
+        if name == "loss/mask":
+            return tf.constant(True) if (mask := self._outputs[key].mask(targets, tensor)) is None else mask
+        output = self._outputs[key]
+        return output.accuracy(targets, tensor) if name == ACCURACY else tf.constant(output.is_multilabel)
+
+    def _own_targets(self, tensors: Sequence[tf.Tensor]) -> Any:
+        """The targets in the units of the predictions, or a scalar if those are the feed called `targets` as it is."""
+        mapping, numbers = self.mapping, numbers_in(self.mapping.targets)
+        is_undone = self.network.config.get("predictions") is not None  # which maps the output back to the feed's units
+        is_transformed = callable(mapping.configs[numbers[0]].transform) and not is_undone
+        if not is_transformed and mapping.feeds[numbers[0]].name in TARGETS:
+            return tf.constant(False)
+        targets = fill(mapping.targets, (tensors if is_transformed else self._fed).__getitem__)
+        return tuple(targets) if isinstance(targets, list) else targets
+
+    def _compiled_metrics(self, tensors: Sequence[tf.Tensor], output: Any) -> Mapping[str, Any]:
+        """This batch's value of each metric that the network was compiled with."""
+        mapping, named, known = self.mapping, self._by_name(output), self._targets(tensors)
+        inputs, targets, weights = (
+            None if each is None else fill(each, tensors.__getitem__)
+            for each in (mapping.inputs, mapping.targets, mapping.weights)
+        )
+        masked = [
+            with_mask(tf.identity(tensor), self._outputs[name].mask(known[name], tensor)) if name in known else tensor
+            for name, tensor in named.items()
+        ]
+        self._model.reset_metrics()
+        output = keras.tree.pack_sequence_as(output, masked)
+        scores: Mapping[str, Any] = self._model.compute_metrics(inputs, targets, output, weights)
+        return scores
+
+    def _by_name(self, output: Any) -> dict[Any, tf.Tensor]:
+        """The outputs in the order of `keras.tree.flatten`."""
+        tensors = keras.tree.flatten(output)
+        if isinstance(output, Mapping) and len(output) == len(tensors):
+            return {name: output[name] for name in (output if isinstance(output, OrderedDict) else sorted(output))}
+        names = getattr(self._model, "output_names", None) or [f"output_{number}" for number in range(len(tensors))]
+        return dict(zip(names, tensors, strict=True))
+
+
+def _is_ordered(output: Any) -> bool:
+    return not isinstance(output, Mapping) or isinstance(output, OrderedDict) or len(output) == 1
+
+
+def _widen(output: tf.Tensor) -> tf.Tensor:
+    """A mixed-precision output as float32."""
+    is_half = output.dtype in (tf.float16, tf.bfloat16)
+    return with_mask(tf.cast(output, tf.float32), mask_of(output)) if is_half else output
+
+
+def _spread(
+    given: Any, outputs: Mapping[Any, Any], noun: str, shared: bool = False, has_order: bool = True
+) -> dict[Any, Any]:
+    """A value for each output, from a dict by name, a list in order, or one value."""
+    if given is None or isinstance(given, Mapping):
+        check_names("model output", given or (), outputs)
+        return dict(given or {})
+    if not isinstance(given, list | tuple):
+        given = [given] * (len(outputs) if shared else 1)
+    elif not has_order and len(given) > 1:
+        raise ValueError(
+            f"The model's outputs are a dict, which has no order. Give the {noun} by name: {list(outputs)}."
+        )
+    if len(given) != len(outputs):
+        raise ValueError(f"Expected {len(outputs)} {noun}, for the outputs {list(outputs)}, found {len(given)}.")
+    return dict(zip(outputs, given, strict=True))

@@ -1,0 +1,101 @@
+"""Small convolutional networks, made of `conv_block`s. Each gives logits, for the default loss `'ce'`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from keras import layers
+
+from batchflow_lite.config import Config
+from batchflow_lite.models.fused.feeds import read_input_configs
+from batchflow_lite.models.tf.blocks.conv_block import conv_block
+from batchflow_lite.models.tf.model import TFModel
+
+
+class _Classifier(TFModel):
+    """Takes the size of its last layer from the `classes` of its targets, unless the `head` config gives it."""
+
+    _size_key: ClassVar[str] = "head/units"
+
+    def __init__(self, config: Any = None) -> None:
+        config = Config(config)
+        if self._size_key not in config:
+            classes = [each.classes for each in read_input_configs(config).values() if each.classes]
+            if len(classes) != 1:
+                raise ValueError(f"Give the number of classes, as in config={{{self._size_key!r}: 10}}.")
+            config[self._size_key] = classes[0]
+        if isinstance(config.get("body/filters"), int):
+            config["body/filters"] = [config["body/filters"]]
+        super().__init__(config)
+
+    @classmethod
+    def default_config(cls) -> Config:
+        return Config(loss="ce")
+
+
+class VGG(_Classifier):
+    """Stages of convolutions, each ending in max pooling, and a dense layer."""
+
+    @classmethod
+    def default_config(cls) -> Config:
+        return super().default_config() + {"head/layout": "f"}
+
+    @classmethod
+    def body(
+        cls, inputs: Any, filters: Sequence[int] = (16, 32), depth: int = 2, layout: str = "cna", **options: Any
+    ) -> Any:
+        """A stage for each of `filters`, of `depth` times the `layout`."""
+        for count in filters:
+            inputs = conv_block(inputs, f"{layout * depth}p", filters=count, **options)
+        return inputs
+
+
+class ResNet(_Classifier):
+    """Stages of residual blocks, each at half the size of the last, then global pooling and a dense layer."""
+
+    @classmethod
+    def default_config(cls) -> Config:
+        return super().default_config() + {"head/layout": "Vf"}
+
+    @classmethod
+    def body(cls, inputs: Any, filters: Sequence[int] = (16, 32, 64), depth: int = 1, **options: Any) -> Any:
+        """A stage for each of `filters`, of `depth` blocks."""
+        outputs = conv_block(inputs, "cna", filters=filters[0], **options)
+        for stage, count in enumerate(filters):
+            for block in range(depth):
+                strides = [2 if stage and not block else 1, 1]
+                outputs = conv_block(outputs, "R cna cn + a", filters=count, strides=strides, **options)
+        return outputs
+
+
+class UNet(_Classifier):
+    """Logits for each pixel, from an encoder and a decoder with skip connections. `head/filters` is the classes."""
+
+    _size_key = "head/filters"
+
+    @classmethod
+    def default_config(cls) -> Config:
+        return super().default_config() + {"head/layout": "c", "head/kernel_size": 1}
+
+    @classmethod
+    def body(cls, inputs: Any, filters: Sequence[int] = (16, 32, 64), layout: str = "cna cna", **options: Any) -> Any:
+        """A level for each of `filters`, with the `layout` on the way down and on the way up."""
+        skips = [conv_block(inputs, layout, filters=filters[0], **options)]
+        for count in filters[1:]:
+            skips.append(conv_block(skips[-1], f"p {layout}", filters=count, **options))
+        outputs = skips.pop()
+        for count, skip in zip(filters[-2::-1], reversed(skips), strict=False):
+            outputs = layers.Concatenate()([_cropped_to(skip, conv_block(outputs, "N")), skip])
+            outputs = conv_block(outputs, layout, filters=count, **options)
+        return outputs
+
+
+def _cropped_to(like: Any, outputs: Any) -> Any:
+    """Pooling rounds an odd size up, so the way back has one too many."""
+    extra = [
+        (0, (size or 0) - (wanted or 0)) for size, wanted in zip(outputs.shape[1:-1], like.shape[1:-1], strict=True)
+    ]
+    if not any(end for _, end in extra):
+        return outputs
+    return getattr(layers, f"Cropping{len(extra)}D")(extra if len(extra) > 1 else extra[0])(outputs)

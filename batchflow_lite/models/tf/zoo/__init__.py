@@ -1,1 +1,0 @@
-"""Networks that are built from a config."""

@@ -1,0 +1,240 @@
+"""The methods that add steps for data. Users' own actions of the same names come first."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any, Self, cast
+
+from batchflow_lite.data.actions import is_action
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.errors import check_names
+from batchflow_lite.expressions import Expression
+from batchflow_lite.pipeline.builder import Builder
+from batchflow_lite.pipeline.compat import Method, transform_arguments, translated
+from batchflow_lite.pipeline.core import BasePipeline, Step
+from batchflow_lite.pipeline.steps.actions import Action, is_any_action
+from batchflow_lite.pipeline.steps.columns import FittedStep, Stack
+from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
+from batchflow_lite.pipeline.steps.dump import Dump
+from batchflow_lite.pipeline.types import Count, Data, Function, Name, Names, Path, Value
+
+Source = Value[BasePipeline | Dataset]
+
+
+class _StepMaker:
+    """Stands in for a pipeline, so that a method gives the step that it would add."""
+
+    def _add(self, step: Step) -> Step:
+        return step
+
+
+def _unless_an_action(method: Method) -> Method:
+    """These are names that users give their own actions too. An action of the dataset's batch class comes first."""
+
+    @functools.wraps(method)
+    def choose(self: DataBuilder, /, *args: Any, **kwargs: Any) -> Any:
+        action, batch_class = Action(method.__name__, args, kwargs), self._batch_class()
+        if batch_class is not None and is_action(batch_class, action.name):
+            return self._add(action)
+        try:
+            step = method(_StepMaker(), *args, **kwargs)
+        except (TypeError, ValueError):
+            if batch_class is None and is_any_action(action.name):  # these are not the built-in step's arguments
+                return self._add(action)
+            raise
+        return self._add(replace(step, as_action=action))
+
+    return cast(Method, choose)
+
+
+class DataBuilder(Builder):
+    """Steps for columns, files and several pipelines."""
+
+    @abstractmethod
+    def _batch_class(self) -> type[Batch] | None:
+        """That of the dataset, or `None` for a template."""
+
+    @_unless_an_action
+    def encode(
+        self, src: Names, method: Value[str] = "onehot", *, min_count: Count = None, dst: Names | None = None
+    ) -> Self:
+        """Turn categories into numbers. Surrounding spaces, letter case and Unicode form do not matter.
+
+        Args:
+            src: A component, or a list of them.
+            method: `'onehot'` for a row of zeros with a one, or `'ordinal'` for a number.
+            min_count: Rarer categories and unseen ones share a last place. Without it, an unseen one is an error.
+            dst: As many other components for the results. By default they replace their sources.
+
+        Returns:
+            A new pipeline with the step. It must be fitted, with `fit`.
+
+        Examples:
+            >>> data = Dataset.from_arrays(colour=["red", "blue", "red"])
+            >>> data.p.encode("colour", method="ordinal").fit().collect(B.colour)
+            array([1, 0, 1])
+        """
+        if not isinstance(method, Expression):
+            check_names("method", [method], ["onehot", "ordinal"])
+        return self._add(FittedStep("encode", _each_alone(src, dst), {"method": method, "min_count": min_count}))
+
+    @_unless_an_action
+    def standardize(self, src: Names, *, dst: Names | None = None) -> Self:
+        """Subtract the mean and divide by the standard deviation. Missing values stay missing.
+
+        Args:
+            src: A component, or a list of them.
+            dst: As many other components for the results. By default they replace their sources.
+
+        Returns:
+            A new pipeline with the step. It must be fitted, with `fit`.
+
+        Examples:
+            >>> scale = Pipeline().standardize("x").fit(Dataset.from_arrays(x=[1.0, 3.0]))
+            >>> scale(x=5.0).x.tolist()
+            [3.0]
+        """
+        return self._add(FittedStep("standardize", _each_alone(src, dst), {}))
+
+    @_unless_an_action
+    def impute(self, src: Names, strategy: Name | None = None, *, value: Data = None, dst: Names | None = None) -> Self:
+        """Fill missing values.
+
+        Args:
+            src: A component, or a list of them.
+            strategy: `'mean'`, `'median'` or `'most_frequent'`. By default numbers get their mean, and other columns
+                their most frequent value.
+            value: A constant to fill with, in place of a strategy.
+            dst: As many other components for the results. By default they replace their sources.
+
+        Returns:
+            A new pipeline with the step. It must be fitted, with `fit`.
+        """
+        if strategy is not None and not isinstance(strategy, Expression):
+            check_names("strategy", [strategy], ["mean", "median", "most_frequent", "constant"])
+            if (strategy == "constant") != (value is not None):
+                raise TypeError("Give either a strategy, or the `value` to fill with.")
+        return self._add(FittedStep("impute", _each_alone(src, dst), {"strategy": strategy, "value": value}))
+
+    @_unless_an_action
+    @translated(transform_arguments)
+    def transform(self, src: Names, transformer: object, *, dst: Names | None = None) -> Self:
+        """Apply a scikit-learn transformer to some columns together.
+
+        Args:
+            src: A component, or a list of them.
+            transformer: The transformer. A copy of it is fitted.
+            dst: A component for each resulting column, or one for the whole matrix. By default, `src`.
+
+        Returns:
+            A new pipeline with the step. It must be fitted, with `fit`.
+        """
+        if not isinstance(transformer, Expression) and (
+            isinstance(transformer, type) or not hasattr(transformer, "fit")
+        ):
+            raise TypeError(f"Expected a transformer such as MinMaxScaler(), found {transformer!r}.")
+        link = _names(src), _names(src if dst is None else dst)
+        return self._add(FittedStep("transform", (link,), {"transformer": transformer}))
+
+    @_unless_an_action
+    def stack(self, src: Names, dst: str = "features") -> Self:
+        """Put columns of numbers side by side, in one float32 matrix.
+
+        Args:
+            src: A component, or a list of them.
+            dst: The component for the matrix.
+
+        Returns:
+            A new pipeline with the step.
+        """
+        return self._add(Stack(_names(src), dst))
+
+    @_unless_an_action
+    def dump(self, dst: Path, fmt: str | None = None, components: Names | None = None, **options: Data) -> Self:
+        """Write components as the columns of one table, which appears when the run ends.
+
+        Args:
+            dst: The file, or for images the folder.
+            fmt: The format, if the file's extension does not tell. `'image'` writes a file for each image.
+            components: The components to write. By default, all.
+            **options: For images, the options of `ImagesBatch.dump`.
+
+        Returns:
+            A new pipeline with the step.
+        """
+        return self._add(Dump(dst, fmt, None if components is None else _names(components), options))
+
+    @_unless_an_action
+    def join(self, *pipelines: Source) -> Self:
+        """Pass the next action, as its first arguments, other pipelines' batches of the same ids.
+
+        Args:
+            *pipelines: Pipelines with datasets, or datasets.
+
+        Returns:
+            A new pipeline with the step.
+        """
+        return self._add(Join(pipelines))
+
+    @_unless_an_action
+    def merge(
+        self,
+        *pipelines: Source,
+        fn: Function | None = None,
+        components: Names | None = None,
+        batch_class: type[Batch] | None = None,
+    ) -> Self:
+        """Add to each batch the items of other pipelines' next batches.
+
+        Args:
+            *pipelines: Pipelines with datasets, or datasets.
+            fn: A function from the list of batches to one batch, in place of the batch class's `merge`.
+            components: The components to keep. By default, all.
+            batch_class: The class of the new batches. By default, that of the old ones.
+
+        Returns:
+            A new pipeline with the step.
+        """
+        return self._add(Merge(pipelines, fn, _given(components=components, batch_class=batch_class)))
+
+    @_unless_an_action
+    def rebatch(
+        self,
+        batch_size: Value[int],
+        merge: Function | None = None,
+        components: Names | None = None,
+        batch_class: type[Batch] | None = None,
+    ) -> Self:
+        """Give the later steps batches of another size.
+
+        Args:
+            batch_size: The new size.
+            merge: A function to use in place of the batch class's `merge`.
+            components: The components to keep. By default, all.
+            batch_class: The class of the new batches. By default, that of the old ones.
+
+        Returns:
+            A new pipeline with the step.
+        """
+        return self._add(Rebatch(batch_size, merge, _given(components=components, batch_class=batch_class)))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _names(columns: Any) -> tuple[str, ...]:
+    names = (columns,) if isinstance(columns, str | Expression) else tuple(columns)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"Expected the name of a column or a list of names, found {columns!r}.")
+    return tuple(map(str, names))
+
+
+def _each_alone(src: Names, dst: Names | None) -> tuple[Any, ...]:
+    sources, destinations = _names(src), _names(src if dst is None else dst)
+    if len(sources) != len(destinations):
+        raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}. To join columns, use `stack`.")
+    return tuple(((source,), (destination,)) for source, destination in zip(sources, destinations, strict=True))

@@ -1,0 +1,1 @@
+"""Running a plan: the loop, fusion, prefetch, fitting and scoring."""

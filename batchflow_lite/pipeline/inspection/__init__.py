@@ -1,0 +1,1 @@
+"""Showing a pipeline without running it."""

@@ -1,0 +1,1 @@
+"""Pipelines and models as stored values."""

@@ -1,0 +1,81 @@
+"""The parts of datasets, plans and pipelines that their fingerprints cover."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.data.files import FilesIndex
+from batchflow_lite.expressions.binder import Bindable
+from batchflow_lite.fingerprint import file_digest, fingerprint, parts_of
+from batchflow_lite.pipeline.core import BasePipeline, Plan, PlanNode, State, state_of
+from batchflow_lite.samplers import Sampler
+
+#: Rows are hashed in chunks of about this many bytes, so that a mapped table is never in memory whole.
+CHUNK_BYTES = 2**24
+_DATASET_INTERNALS = ("index", "batch_class", "preloaded", "columns", "table", "train", "test", "validation")
+
+
+@parts_of.register(PlanNode)
+@parts_of.register(Bindable)
+@parts_of.register(Plan)
+def _(node: Any) -> Any:
+    """As the user wrote it, with none of the library's own names, so that a later version gives the same."""
+    if not dataclasses.is_dataclass(node):
+        return repr(node)
+    fields = [each for each in dataclasses.fields(node) if each.compare and each.name not in ("origin", "shared")]
+    values = [value for each in fields if (value := getattr(node, each.name)) is not each.default and value is not None]
+    return "" if isinstance(node, Plan) else re.sub(r" at 0x\w+", "", repr(node)), values
+
+
+@parts_of.register
+def _(sampler: Sampler) -> Any:
+    return type(sampler), {
+        name: each for name, each in vars(sampler).items() if name != "_own"
+    }  # made at its first draw
+
+
+@parts_of.register
+def _(dataset: Dataset) -> Any:
+    return dataset_content(dataset), [_items(each) for each in _parts(dataset)]
+
+
+@parts_of.register
+def _(state: State) -> Any:
+    return state.dataset, state.plan, state.config, state.variables.values, state.models.held, state.options
+
+
+@parts_of.register
+def _(pipeline: BasePipeline) -> Any:
+    return state_of(pipeline)
+
+
+def dataset_content(dataset: Dataset) -> Any:
+    """The dataset's own items, with their values and the content of their files."""
+    positions = np.sort(dataset.index.positions)
+    columns = {}
+    for name, column in ((name, each) for name, each in dataset.columns.items() if not each.error):
+        rows = max(1, CHUNK_BYTES // max(1, getattr(column.take(positions[:1]), "nbytes", 1)))
+        columns[name] = [
+            fingerprint(column.take(positions[start : start + rows])) for start in range(0, len(positions), rows)
+        ]
+    paths = map(Path, dataset.index.fullpaths if isinstance(dataset.index, FilesIndex) else ())
+    files = [file_digest(each) for path in paths for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+    attributes = {
+        name: each for name, each in vars(dataset).items() if name[0] != "_" and name not in _DATASET_INTERNALS
+    }
+    return dataset.batch_class, dataset.indices, columns, files, attributes
+
+
+def _parts(dataset: Dataset) -> Iterator[Dataset | None]:
+    yield from (dataset.train, dataset.test, dataset.validation, *dataset._folds)
+
+
+def _items(dataset: Dataset | None) -> Any:
+    return None if dataset is None else (dataset.indices, [_items(each) for each in _parts(dataset)])

@@ -1,0 +1,1 @@
+"""The steps and declarations that a plan is made of."""
