@@ -44,7 +44,7 @@ class _Builder:
 
     def build(self, graph: Graph) -> keras.Model:
         tensors = self._connect(graph.layers, {})
-        outputs = {name: tensors[name] for name in graph.outputs}
+        outputs = OrderedDict((name, tensors[name]) for name in sorted(graph.outputs))  # the order of the losses
         return keras.Model({name: tensors[name] for name in graph.inputs}, outputs, name="model")
 
     def _connect(self, chain: Sequence[Layer], tensors: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class _Builder:
         elif layer.kind == "parallel":
             element = keras.Input(inputs[0].shape[2:])
             inner = self._connect(layer.inner, {layer.inputs[0]: element})[layer.inner[-1].name]
-            steps = [layers.TimeDistributed(keras.Model(element, OrderedDict(sorted(inner.items()))), name=name)]
+            steps = [layers.TimeDistributed(keras.Model(element, inner), name=name)]
         else:
             self._weights += _count_weights(layer, inputs[0].shape)
             if self._weights > MAX_WEIGHTS:

@@ -308,7 +308,7 @@ def test_ctrl_c_exits_130_with_the_work_saved_and_no_noise(write, monkeypatch):
 
 def test_a_pipeline_is_an_ordinary_one(write):
     pipeline = Job(write(), quiet=True).pipeline("train")
-    assert "whole windows come from the source" in pipeline.explain()
+    assert "many batches are read at once" in pipeline.explain()
     assert len(pipeline.run(n_epochs=2).v("losses")) == 6
     assert pipeline.dataset.p.collect(B.y).shape == (70, 1)
 

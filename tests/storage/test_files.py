@@ -50,9 +50,9 @@ def test_a_replaced_file_keeps_its_permissions_and_links(tmp_path):
 def test_a_folder_has_one_owner_at_a_time_in_any_process(tmp_path):
     code = """
 import pathlib, sys
-from batchflow_lite.storage.files import owning
+from batchflow_lite.storage.files import lock_directory
 try:
-    with owning(pathlib.Path(sys.argv[1])):
+    with lock_directory(pathlib.Path(sys.argv[1])):
         print("got it")
 except RuntimeError as error:
     print(error)

@@ -165,7 +165,7 @@ def test_generated_pipelines_agree(rewound, seed):
     assert longest_fused > 1
 
 
-def test_a_bad_item_in_a_whole_window_stops_at_the_same_batch():
+def test_a_bad_item_among_many_batches_stops_at_the_same_batch():
     x = values(table(ITEMS), "x")
     x[37] = np.inf
     results = []

@@ -7,7 +7,7 @@ from tests.support import table, training
 @pytest.mark.parametrize(
     ("extend", "expected"),
     [
-        (lambda p: p, "fused: whole windows"),
+        (lambda p: p, "fused: many batches"),
         (lambda p: p.call(len, B()), "fused: its inputs wait in a queue"),
         (lambda p: p.print(V.loss), "not fused: print(V('loss')) uses V('loss')"),
         (lambda p: p.predict_model("net", B.x), "uses the same model"),

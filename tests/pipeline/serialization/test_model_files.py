@@ -38,7 +38,7 @@ def test_a_reloaded_model_trains_on_exactly(tmp_path, network, config):
 
 def test_save_model_writes_once_at_the_end_unless_its_path_changes(tmp_path):
     pipeline = training(DATA).save_model("net", tmp_path / "last")
-    assert "fused: whole windows" in pipeline.explain()
+    assert "fused: many batches" in pipeline.explain()
     pipeline = pipeline.save_model("net", F(lambda step: tmp_path / f"step{step}")(I())).run(10)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["last", "step1", "step2", "step3"]
     assert [int(reloaded(tmp_path / name).optimizer.iterations) for name in ("step2", "last")] == [2, 3]

@@ -114,12 +114,12 @@ def trained(features, dataset, **options):
     return pipeline.train_model("net", B.features, B.year).run(8, shuffle=0, n_epochs=3, **options)
 
 
-def test_training_takes_whole_windows_and_the_saved_file_needs_no_trust(tmp_path):
+def test_training_takes_many_batches_at_once_and_the_saved_file_needs_no_trust(tmp_path):
     features = (Pipeline().impute("gappy") + FEATURES).fit(CARS)
     with FlushLog() as windows:
         train = trained(features, CARS)
     assert len(windows) < 10
-    assert "whole windows" in train.explain()
+    assert "many batches" in train.explain()
     assert_same(state_of(train.m("net")), state_of(trained(features, CARS, fuse=False).m("net")))
 
     serve = features.import_model("net", train).predict_model("net", B.features, save_to=B.out)
