@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, MutableMapping, ValuesView
+from collections.abc import Hashable, ItemsView, Iterable, Iterator, KeysView, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 from batchflow_lite.errors import UnknownNameError, unknown
@@ -10,14 +10,26 @@ from batchflow_lite.errors import UnknownNameError, unknown
 _REQUIRED: Any = object()
 
 
+#: A mapping, or pairs of a key and a value.
+Entries = Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None
+
+
 class Config(MutableMapping[Any, Any]):
     """A nested dictionary in which `config['a/b']` is `config['a']['b']`, and `config.a.b` too.
 
     Nested dictionaries are copied in, so a config never changes what it was made from.
     `update` and `+` merge branch by branch; assignment replaces a branch.
+
+    Args:
+        config: A mapping or a list of pairs.
+        **entries: More entries.
+
+    Examples:
+        >>> Config({"optimizer/rate": 0.1}) + {"optimizer": {"name": "adam"}}
+        Config({'optimizer': {'rate': 0.1, 'name': 'adam'}})
     """
 
-    def __init__(self, config: Any = None, /, **entries: Any) -> None:
+    def __init__(self, config: Entries = None, /, **entries: object) -> None:
         self._tree: dict[Any, Any] = {}
         self.update(config, **entries)
 
@@ -25,7 +37,13 @@ class Config(MutableMapping[Any, Any]):
         branch, leaf = self._find(key)
         return branch._tree[leaf]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Hashable, value: object) -> None:
+        """Set a value, making any branches on the way to it.
+
+        Args:
+            key: A key such as `'a/b'`.
+            value: The value. A dict is copied in as a branch.
+        """
         *path, leaf = _split(key)
         branch = self
         for name in path:
@@ -72,14 +90,30 @@ class Config(MutableMapping[Any, Any]):
     def __repr__(self) -> str:
         return f"Config({self.to_dict()!r})"
 
-    def get(self, key: Any, default: Any = None) -> Any:
-        """The value at `key`, or `default`. A list of keys gives a tuple of values."""
+    def get(self, key: Hashable | list[Hashable], default: object = None) -> Any:
+        """Look up a value.
+
+        Args:
+            key: A key such as `'a/b'`, or a list of keys.
+            default: The value for a missing key.
+
+        Returns:
+            The value, or a tuple of values for a list of keys.
+        """
         if isinstance(key, list):
             return tuple(self.get(each, default) for each in key)
         return self[key] if key in self else default  # noqa: SIM401
 
-    def pop(self, key: Any, default: Any = _REQUIRED) -> Any:
-        """Remove and return the value at `key`. A list of keys gives a tuple of values."""
+    def pop(self, key: Hashable | list[Hashable], default: object = _REQUIRED) -> Any:
+        """Remove a value.
+
+        Args:
+            key: A key such as `'a/b'`, or a list of keys.
+            default: The value for a missing key. Without one, a missing key is an error.
+
+        Returns:
+            The value, or a tuple of values for a list of keys.
+        """
         if isinstance(key, list):
             return tuple(self.pop(each, default) for each in key)
         if default is not _REQUIRED and key not in self:
@@ -91,17 +125,45 @@ class Config(MutableMapping[Any, Any]):
     put = __setitem__
 
     def keys(self, flatten: bool = False) -> KeysView[Any]:
-        """The top-level keys, or with `flatten` the full keys of the leaves. `items` and `values` are alike."""
+        """List the keys.
+
+        Args:
+            flatten: Go down to the leaves, with their full `'a/b'` keys.
+
+        Returns:
+            A view of the keys.
+        """
         return KeysView(self.flatten() if flatten else self)
 
     def items(self, flatten: bool = False) -> ItemsView[Any, Any]:
+        """List the keys with their values.
+
+        Args:
+            flatten: Go down to the leaves, with their full `'a/b'` keys.
+
+        Returns:
+            A view of the pairs.
+        """
         return ItemsView(self.flatten() if flatten else self)
 
     def values(self, flatten: bool = False) -> ValuesView[Any]:
+        """List the values.
+
+        Args:
+            flatten: Go down to the leaves, with their full `'a/b'` keys.
+
+        Returns:
+            A view of the values.
+        """
         return ValuesView(self.flatten() if flatten else self)
 
-    def update(self, other: Any = None, /, **entries: Any) -> None:
-        """Merge in a mapping or a list of pairs, keeping the keys of a branch that it does not name."""
+    def update(self, other: Entries = None, /, **entries: object) -> None:  # type: ignore[override]
+        """Merge in entries, keeping the keys of a branch that they do not name.
+
+        Args:
+            other: A mapping or a list of pairs.
+            **entries: More entries.
+        """
         pairs = other.items() if isinstance(other, Mapping) else other or ()
         for key, value in (*pairs, *entries.items()):
             if isinstance(value, dict | Config) and isinstance(self.get(key), Config):
@@ -110,11 +172,19 @@ class Config(MutableMapping[Any, Any]):
                 self[key] = value
 
     def copy(self) -> Config:
-        """A config with its own branches and the same leaves."""
+        """Copy the config.
+
+        Returns:
+            A config with its own branches and the same leaves.
+        """
         return Config(self)
 
     def flatten(self) -> dict[Any, Any]:
-        """The leaves, by their full `'a/b'` keys."""
+        """Remove the nesting.
+
+        Returns:
+            The leaves, by their full `'a/b'` keys.
+        """
         flat: dict[Any, Any] = {}
         for key, value in self._tree.items():
             if isinstance(value, Config) and value:
@@ -124,7 +194,11 @@ class Config(MutableMapping[Any, Any]):
         return flat
 
     def to_dict(self) -> dict[Any, Any]:
-        """The same tree in plain dictionaries."""
+        """Convert to plain dictionaries.
+
+        Returns:
+            The same tree.
+        """
         return {key: value.to_dict() if isinstance(value, Config) else value for key, value in self._tree.items()}
 
     def _find(self, key: Any) -> tuple[Config, Any]:

@@ -80,13 +80,11 @@ class CIFAR10(Openset):
 
     classes: ClassVar = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
     _keras_name = "cifar10"
+    _train_files, _test_file = [f"data_batch_{n}" for n in range(1, 6)], "test_batch"
 
     def _read(self, path: Path) -> tuple[Part, Part]:
         parts = read_cifar(path, self.num_classes)
-        expected = (
-            [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"] if self.num_classes == 10 else ["train", "test"]
-        )
-        return join_parts(parts, expected[:-1], path), join_parts(parts, expected[-1:], path)
+        return join_parts(parts, self._train_files, path), join_parts(parts, [self._test_file], path)
 
 
 class CIFAR100(CIFAR10):
@@ -94,3 +92,4 @@ class CIFAR100(CIFAR10):
 
     classes: ClassVar = [str(number) for number in range(100)]
     _keras_name = "cifar100"
+    _train_files, _test_file = ["train"], "test"

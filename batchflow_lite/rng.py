@@ -8,9 +8,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+#: Quoted, so that `numpy.random` is not imported.
+Seed: TypeAlias = "int | np.random.Generator | np.random.RandomState | None"
 
 _MANY = 2**17
 _source: ContextVar[np.random.Generator | None] = ContextVar("source of fresh seeds", default=None)
@@ -67,7 +70,7 @@ def derive_seed(seed: int, *key: int | str) -> int:
 
 
 def digest(*parts: str | np.ndarray) -> str:
-    """A short name for some texts and arrays of numbers, which is the same in every process."""
+    """A short name for some strings and arrays of numbers, which is the same in every process."""
     total = hashlib.sha256()
     for each in parts:
         total.update(

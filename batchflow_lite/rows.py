@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+
+#: Anything that NumPy converts to an array. It is quoted, so that `numpy.typing` is not imported.
+Array: TypeAlias = "np.typing.ArrayLike"
 
 
 class Named(tuple[Any, ...]):
@@ -32,7 +35,7 @@ def stack_items(items: Sequence[Any]) -> np.ndarray:
             stacked = np.array(items)
         except ValueError:  # different shapes
             return as_objects(items)
-        if stacked.dtype.kind not in "US":  # which NumPy would also make of numbers that stand beside text
+        if stacked.dtype.kind not in "US":  # which NumPy would also make of numbers that are mixed with strings
             return stacked
     return as_objects(items)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from batchflow_lite.errors import check_names, import_extra
 from batchflow_lite.parallel.ordering import wait_in_order
-from batchflow_lite.rng import as_seed, make_rng
+from batchflow_lite.rng import Seed, as_seed, make_rng
+from batchflow_lite.rows import Array
 
 _ALIASES = {
     "n": "normal", "u": "uniform", "g": "gamma", "b": "beta", "e": "exponential", "c": "choice",
@@ -20,7 +21,7 @@ _ALIASES = {
 _SCIPY_NAMES = {"normal": "norm", "exponential": "expon", "integers": "randint"}
 MAX_REJECTED = 10**7
 
-_lent: ContextVar[np.random.Generator | None] = ContextVar("lent_generator", default=None)
+_shared: ContextVar[np.random.Generator | None] = ContextVar("shared_generator", default=None)
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Sampler, Any], Sampler]:
@@ -36,6 +37,13 @@ class Sampler:
 
     `a | b` is a mixture, `0.3 & a` gives `a` a weight in one, `a & b` joins the coordinates of both,
     and arithmetic applies to the points.
+
+    Args:
+        seed: The seed of its own generator.
+
+    Examples:
+        >>> (ConstantSampler(1) & NumpySampler("normal", seed=0)).sample(3).shape
+        (3, 2)
     """
 
     #: Its share in a mixture, relative to the others.
@@ -45,39 +53,74 @@ class Sampler:
 
     __array_ufunc__ = None  # so that `array * sampler` comes to us
 
-    def __init__(self, seed: Any = None) -> None:
+    def __init__(self, seed: Seed = None) -> None:
         self.seed = None if seed is None else as_seed(seed)
 
     def sample(self, size: int) -> np.ndarray:
-        """`size` points, as an array with a column for each coordinate."""
+        """Draw points.
+
+        Args:
+            size: The number of points.
+
+        Returns:
+            An array with a row for each point and a column for each coordinate.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define sample(size).")
 
     def draw(self, size: int, random: np.random.Generator) -> np.ndarray:
-        """`sample` from this generator, such as a batch's, and not from the sampler's own."""
-        token = _lent.set(random)
+        """Draw points with another generator than the sampler's own.
+
+        Args:
+            size: The number of points.
+            random: The generator, such as a batch's.
+
+        Returns:
+            An array with a row for each point and a column for each coordinate.
+        """
+        token = _shared.set(random)
         try:
             return self.sample(size)
         finally:
-            _lent.reset(token)
+            _shared.reset(token)
 
     @property
     def random(self) -> np.random.Generator:
         """The generator to draw from."""
-        if (lent := _lent.get()) is not None:
-            return lent
+        if (shared := _shared.get()) is not None:
+            return shared
         wait_in_order()  # all batches share this one
         if self._own is None:
             self._own = make_rng(self.seed)
         return self._own
 
     def apply(self, transform: Callable[[np.ndarray], np.ndarray]) -> Sampler:
-        """The sampler of a function of the array of points."""
+        """Transform the points.
+
+        Args:
+            transform: A function of the array of points.
+
+        Returns:
+            A new sampler.
+        """
         return _Combined(transform, (self,))
 
-    def truncate(self, high: Any = None, low: Any = None, expr: Any = None, prob: float = 0.5) -> Sampler:
-        """The sampler of the points with `low <= expr(points) <= high`, or for which `expr` is true.
+    def truncate(
+        self,
+        high: Array | None = None,
+        low: Array | None = None,
+        expr: Callable[[np.ndarray], Array] | None = None,
+        prob: float = 0.5,
+    ) -> Sampler:
+        """Keep the points with `low <= expr(points) <= high`, or with no bounds those for which `expr` is true.
 
-        `prob` is a guess at the share of points that pass.
+        Args:
+            high: The upper bound, or one for each coordinate.
+            low: The lower bound, or one for each coordinate.
+            expr: A function of the array of points. By default the points themselves are compared.
+            prob: An estimate of the fraction of points that pass.
+
+        Returns:
+            A new sampler.
         """
         if high is None and low is None and expr is None:
             raise TypeError("Give `truncate` a `high`, a `low` or an `expr`.")
@@ -108,9 +151,13 @@ class Sampler:
 
 
 class ConstantSampler(Sampler):
-    """Always this number, text or point."""
+    """Always the same point.
 
-    def __init__(self, constant: Any) -> None:
+    Args:
+        constant: A number, a string or a point.
+    """
+
+    def __init__(self, constant: Array) -> None:
         self.constant = np.array(constant).reshape(1, -1)
 
     def sample(self, size: int) -> np.ndarray:
@@ -118,11 +165,19 @@ class ConstantSampler(Sampler):
 
 
 class NumpySampler(Sampler):
-    """A method of `numpy.random.Generator` with its keywords, and `dim` independent coordinates."""
+    """A distribution of NumPy.
 
-    def __init__(self, name: str, seed: Any = None, *, dim: int = 1, **parameters: Any) -> None:
+    Args:
+        name: A method of `numpy.random.Generator`, such as `'normal'`.
+        seed: The seed of its own generator.
+        dim: The number of independent coordinates.
+        **parameters: The distribution's parameters.
+    """
+
+    def __init__(self, name: str, seed: Seed = None, *, dim: int = 1, **parameters: object) -> None:
         super().__init__(seed)
-        self.name, self.dim, self.parameters = read_distribution(_ALIASES.get(name, name)), dim, parameters
+        self.name, self.dim = read_distribution(_ALIASES.get(name, name)), dim
+        self.parameters: dict[str, Any] = parameters
 
     def sample(self, size: int) -> np.ndarray:
         lengths = [len(each) for each in self.parameters.values() if np.ndim(each) == 1]
@@ -132,9 +187,16 @@ class NumpySampler(Sampler):
 
 
 class ScipySampler(Sampler):
-    """A distribution of `scipy.stats` with its keywords, and `dim` independent coordinates."""
+    """A distribution of SciPy.
 
-    def __init__(self, name: str, seed: Any = None, *, dim: int = 1, **parameters: Any) -> None:
+    Args:
+        name: A distribution of `scipy.stats`, such as `'norm'`.
+        seed: The seed of its own generator.
+        dim: The number of independent coordinates.
+        **parameters: The distribution's parameters.
+    """
+
+    def __init__(self, name: str, seed: Seed = None, *, dim: int = 1, **parameters: object) -> None:
         super().__init__(seed)
         stats, name = import_extra("scipy.stats", "sklearn"), _ALIASES.get(name, name)
         self.name, self.dim = _SCIPY_NAMES.get(name, name), dim
@@ -146,18 +208,33 @@ class ScipySampler(Sampler):
 
 
 class HistoSampler(Sampler):
-    """A histogram from `np.histogramdd`, or an empty one with these `edges`. Points are uniform within a bin."""
+    """A histogram. Points are uniform within a bin.
 
-    def __init__(self, histo: Any = None, edges: Any = None, seed: Any = None) -> None:
+    Args:
+        histo: The result of `np.histogramdd`.
+        edges: In place of `histo`, the edges of an empty histogram's bins.
+        seed: The seed of its own generator.
+    """
+
+    def __init__(
+        self,
+        histo: tuple[np.ndarray, Sequence[np.ndarray]] | None = None,
+        edges: Array | None = None,
+        seed: Seed = None,
+    ) -> None:
         super().__init__(seed)
         if (histo is None) == (edges is None):
             raise TypeError("Give HistoSampler either `histo` or `edges`.")
-        edges = edges if histo is None else histo[1]
-        self.edges = [np.asarray(each, float) for each in ([edges] if np.ndim(edges[0]) == 0 else edges)]
+        axes: Any = edges if histo is None else histo[1]
+        self.edges = [np.asarray(each, float) for each in ([axes] if np.ndim(axes[0]) == 0 else axes)]
         self.bins = np.zeros([len(each) - 1 for each in self.edges]) if histo is None else np.array(histo[0], float)
 
-    def update(self, points: Any) -> None:
-        """Count these points too."""
+    def update(self, points: Array) -> None:
+        """Add points to the histogram.
+
+        Args:
+            points: A row for each point.
+        """
         self.bins += np.histogramdd(np.reshape(points, (-1, len(self.edges))), self.edges)[0]
 
     def sample(self, size: int) -> np.ndarray:
@@ -227,7 +304,7 @@ def _as_points(values: Any, size: int) -> np.ndarray:
 
 
 def _of_one_kind(*parts: np.ndarray) -> list[np.ndarray]:
-    """NumPy would turn numbers that stand beside text into text."""
+    """NumPy would convert numbers that are mixed with strings to strings."""
     is_mixed = len({part.dtype.kind in "US" for part in parts}) > 1
     return [part.astype(object) if is_mixed else part for part in parts]
 

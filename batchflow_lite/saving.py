@@ -31,19 +31,25 @@ def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
 
     Its dataset is left out, and so are the steps that only bring in data or write files: `load`, `dump`,
     `validate_model` and `save_model`. If saving fails, an earlier file at `path` is unchanged.
+
+    Args:
+        pipeline: The pipeline.
+        path: The file to write.
+
+    Examples:
+        >>> save(Pipeline().update(B.y, B.x * 2), "double.bfl")
+        >>> (load("double.bfl") << Dataset.from_arrays(x=[1, 2])).collect(B.y)
+        array([2, 4])
     """
     if not isinstance(pipeline, Pipeline):
         raise TypeError(f"Expected save(pipeline, path), found {type(pipeline).__name__} in place of the pipeline.")
     state = state_of(pipeline)
     plan, batch_class = state.plan, batch_class_for(state)
-    config = state.config.copy()
-    config.pop(_spent_keys(state), None)
+    steps, config = plan.for_class(batch_class), state.config.copy()
+    config.pop(_unused_keys(state), None)
     content: dict[str, Any] = {
         "declarations": _declarations(state),
-        **{
-            part: _without_data(getattr(plan.for_class(batch_class), part), state)
-            for part in ("before", "steps", "after")
-        },
+        **{part: _without_data(getattr(steps, part), state) for part in ("before", "steps", "after")},
         "namespaces": plan.namespaces,
         "batch_classes": (batch_class,) if has_code(batch_class) else (),
         "config": config,
@@ -64,16 +70,24 @@ def save(pipeline: Pipeline, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False) -> Pipeline:
-    """Read a saved pipeline, as a template that can be called or bound to a dataset.
+    """Read a saved pipeline. Built-in steps and Keras models load without running any code from the file.
 
-    Built-in steps and Keras models load without running any code from the file. A file with users' own classes
-    or functions loads only with `trust=True`, which lets it run any code.
+    Args:
+        path: A file that `save` wrote.
+        trust: Let the file run any code. One with users' own classes or functions needs it.
+
+    Returns:
+        A template that can be called or bound to a dataset.
+
+    Examples:
+        >>> save(Pipeline().init_variable("threshold", 0.5), "settings.bfl")
+        >>> load("settings.bfl").v("threshold")
+        0.5
     """
     content = archive.read(path, "pipeline", REGISTRY, trust)
     parts = ("declarations", "before", "steps", "after", "namespaces", "batch_classes")
-    pipeline: Pipeline = state_of(Pipeline(config=content["config"])).with_plan(
-        Plan(**{part: content[part] for part in parts})
-    )
+    plan = Plan(**{part: content[part] for part in parts})
+    pipeline: Pipeline = state_of(Pipeline(config=content["config"])).with_plan(plan)
     state = state_of(pipeline)
     state.options.update(_schedule_of(content["options"]))
     state.variables.values.update(content["variables"])
@@ -119,14 +133,14 @@ def _without_data(steps: tuple[Step, ...], state: State) -> tuple[Step, ...]:
     return tuple(kept)
 
 
-def _spent_keys(state: State) -> list[Any]:
+def _unused_keys(state: State) -> list[Any]:
     """The config keys that only what is left out reads: sources, other pipelines, and the makers of models."""
-    spent = [_source_of(step, state) for step in state.plan.walk()]
-    spent += [each.pipeline for each in state.plan.validations]
+    unused = [_source_of(step, state) for step in state.plan.walk()]
+    unused += [each.pipeline for each in state.plan.validations]
     for name, each in state.models.declarations.items():
         if isinstance(each, ImportModel | InitModel) and state.models.is_made(name):
-            spent.append(each.source if isinstance(each, ImportModel) else each.model)
-    return _config_keys(spent, state)
+            unused.append(each.source if isinstance(each, ImportModel) else each.model)
+    return _config_keys(unused, state)
 
 
 def _config_keys(value: Any, state: State) -> list[Any]:

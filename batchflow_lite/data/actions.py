@@ -32,7 +32,12 @@ def action(
     *, pure: bool = False, use_lock: bool | str = False, no_eval: str | Sequence[str] = ()
 ) -> Callable[[Method], Method]: ...
 def action(
-    method: Any = None, /, *, pure: bool = False, use_lock: bool | str = False, no_eval: str | Sequence[str] = ()
+    method: Callable[..., object] | None = None,
+    /,
+    *,
+    pure: bool = False,
+    use_lock: bool | str = False,
+    no_eval: str | Sequence[str] = (),
 ) -> Any:
     """Make a batch method a pipeline step. It must return a batch, usually `self`.
 
@@ -40,7 +45,19 @@ def action(
         method: The method.
         pure: Promises that it reads no Keras model, which keeps training fused when you hold that model.
         use_lock: Run it for one batch at a time, in order, also with prefetch. Actions may share a lock by name.
-        no_eval: Keyword arguments whose expressions it receives as they are.
+        no_eval: Keyword arguments whose expressions it receives unevaluated.
+
+    Returns:
+        The marked method or, if only keywords are given, a decorator.
+
+    Examples:
+        >>> class Numbers(Batch):
+        ...     @action
+        ...     def double(self):
+        ...         self.x *= 2
+        ...         return self
+        >>> Dataset.from_arrays(x=[1, 2], batch_class=Numbers).p.double().collect(B.x)
+        array([2, 4])
     """
 
     def mark(marked: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
@@ -16,6 +16,7 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
+from batchflow_lite.data.types import Ids, Names, Source
 from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import check_names, unknown
 from batchflow_lite.parallel.ordering import Unavailable
@@ -81,6 +82,17 @@ class Batch:
 
     A component is an attribute that holds a row for each item. It is the batch's own copy, taken from the
     dataset when first read, so actions may change it in place.
+
+    Args:
+        index: The items: an index, a size or their ids.
+        dataset: The dataset that its components come from.
+        pipeline: The `Pipeline` that is running it.
+        preloaded: Its data, in any form that `load` takes.
+
+    Examples:
+        >>> batch = Batch(2, preloaded={"x": np.array([10, 20])})
+        >>> batch.x
+        array([10, 20])
     """
 
     components: tuple[str, ...] = ()
@@ -107,7 +119,13 @@ class Batch:
             if hasattr(member, "for_one_item"):  # BatchFlow's way to call an `@apply_parallel` method from another
                 setattr(cls, f"_{name}_", member.for_one_item)
 
-    def __init__(self, index: Any, dataset: Any = None, pipeline: Any = None, preloaded: Any = None) -> None:
+    def __init__(
+        self,
+        index: DatasetIndex | int | Ids,
+        dataset: Dataset | None = None,
+        pipeline: object = None,
+        preloaded: Source = None,
+    ) -> None:
         self._index = self._whole = index if isinstance(index, DatasetIndex) else DatasetIndex(index)
         self._positions = self._whole.positions
         self._run = RunContext(fresh_seed(), pipeline, dataset)
@@ -240,26 +258,60 @@ class Batch:
         return np.full(len(self), None)
 
     @classmethod
-    def from_data(cls, index: Any = None, data: Any = None) -> Self:
-        """A batch with this data. Without an index, its ids are the row numbers."""
+    def from_data(cls, index: DatasetIndex | Ids | None = None, data: Source = None) -> Self:
+        """Make a batch from data.
+
+        Args:
+            index: The ids of the items. By default they are the row numbers.
+            data: The data, in any form that `load` takes.
+
+        Returns:
+            A new batch.
+        """
         return cls(count_rows(data) if index is None else index, preloaded=data)
 
     @classmethod
     def merge(
-        cls, batches: Sequence[Batch], batch_size: int | None = None, components: Any = None, batch_class: Any = None
+        cls,
+        batches: Sequence[Batch],
+        batch_size: int | None = None,
+        components: Names = None,
+        batch_class: type[Batch] | None = None,
     ) -> tuple[Batch, Batch | None]:
-        """The first `batch_size` items of these batches as one batch, and any others as a second."""
+        """Join the items of several batches.
+
+        Args:
+            batches: The batches, in order.
+            batch_size: How many items the first result takes. By default, all.
+            components: The components to keep. By default, all.
+            batch_class: The class of the results. By default, this one.
+
+        Returns:
+            A batch of the first `batch_size` items, and a batch of the others or `None`.
+        """
         from batchflow_lite.data.merging import merge
 
         return merge(batch_class or cls, batches, batch_size, as_names(components))
 
     @classmethod
     def merge_component(cls, component: str, data: Sequence[Any]) -> Any:
-        """One component of several batches as one. Override it for a component that is not a row for each item."""
+        """Join one component of several batches. Override it for a component that is not a row for each item.
+
+        Args:
+            component: Its name.
+            data: Its value in each batch.
+
+        Returns:
+            Its value in the merged batch.
+        """
         return join_rows(data)
 
     def as_dataset(self) -> Dataset:
-        """A dataset of this batch's items, as they are now."""
+        """Make a dataset of this batch's items.
+
+        Returns:
+            A dataset with the components as they are now.
+        """
         from batchflow_lite.data.dataset import Dataset
 
         ids = index_of(self).indices
@@ -267,33 +319,75 @@ class Batch:
         return Dataset(ids, type(self)).with_columns(rows)
 
     def deepcopy(self) -> Self:
-        """A batch with copies of the components."""
+        """Copy the batch.
+
+        Returns:
+            A batch with copies of the components.
+        """
         return copy.deepcopy(self)
 
-    def run_once(self, *args: Any, **kwargs: Any) -> list[Any]:
-        """An `init` for `inbatch_parallel` that makes one call for the whole batch."""
+    def run_once(self, *args: object, **kwargs: object) -> list[Any]:
+        """An `init` for `inbatch_parallel` that makes one call for the whole batch.
+
+        Args:
+            *args: Ignored.
+            **kwargs: Ignored.
+
+        Returns:
+            The arguments of that call, which are none.
+        """
         return [[]]
 
     def get_errors(self, results: Iterable[Any]) -> list[Exception] | None:
-        """The errors among the results that a `post` function receives, or `None`."""
+        """Find the items that failed.
+
+        Args:
+            results: What a `post` function receives.
+
+        Returns:
+            The errors among them, or `None`.
+        """
         from batchflow_lite.data.items import errors_among
 
         return errors_among(results) or None
 
-    def get(self, item: Any = None, component: str | None = None) -> Any:
-        """An item, a component, or one item's part of a component."""
+    def get(self, item: Hashable | Ids = None, component: str | None = None) -> Any:
+        """Look up an item, a component, or both.
+
+        Args:
+            item: An id, or several.
+            component: A component's name.
+
+        Returns:
+            The item, the component, or that item's row of that component.
+        """
         holder = self if item is None else self[item]
         return holder if component is None else getattr(holder, component)
 
-    def get_pos(self, *args: Any) -> Any:
-        """The row of an id in this batch: `get_pos(id)`, or BatchFlow's `get_pos(data, component, id)`."""
+    def get_pos(self, *args: Hashable | Ids) -> Any:
+        """Find an item in this batch.
+
+        Args:
+            *args: Its id, or BatchFlow's `data, component, id`.
+
+        Returns:
+            Its row.
+        """
         return index_of(self).get_pos(args[-1])
 
     @action(pure=True)
-    def add_components(self, components: str | Sequence[str], init: Any = None) -> Self:
-        """Add components to this batch, with `init` as their values."""
+    def add_components(self, components: str | Sequence[str], init: object = None) -> Self:
+        """Add components to this batch.
+
+        Args:
+            components: A name, or several.
+            init: The value, or a value for each name. It is copied.
+
+        Returns:
+            This batch.
+        """
         names = as_names(components)
-        values = [init] * len(names) if init is None or isinstance(components, str) else init
+        values: Any = [init] * len(names) if init is None or isinstance(components, str) else init
         if len(values) != len(names):
             raise ValueError(f"Expected a value for each of {names}, found {len(values)} values.")
         for name, value in zip(names, values, strict=True):
@@ -304,25 +398,49 @@ class Batch:
 
     @action(pure=True)
     def load(
-        self, src: Any = None, fmt: str | None = None, dst: Any = None, components: Any = None, **options: Any
+        self, src: Source = None, fmt: str | None = None, dst: Names = None, components: Names = None, **options: object
     ) -> Self:
-        """Take this batch's rows from arrays, a tuple or dict of them, a DataFrame, a `.npy` file or a table's file.
+        """Fill components with this batch's rows of a source.
 
-        `dst`, or `components`, names the components to fill. By default they are those of the batch class.
-        A table takes the options of `Dataset.from_table`, and `index_col` to match its rows to ids.
+        Args:
+            src: An array, a tuple or dict of arrays, a DataFrame, a `.npy` file or a table's file.
+            fmt: The file's format, if its extension does not show it.
+            dst: The components to fill. By default they are those of the batch class.
+            components: The same as `dst`.
+            **options: For a table, the options of `Dataset.from_table`, and `index_col` to match its rows to ids.
+
+        Returns:
+            This batch.
         """
         return attach(self, load_columns(self._run, type(self), self._whole, src, fmt, dst, components, **options))
 
     @action
-    def apply_parallel(self, func: Callable[..., Any], *args: Any, **options: Any) -> Self:
-        """Apply a function to each item of a component. The options are those of the `apply_parallel` decorator."""
+    def apply_parallel(self, func: Callable[..., Any], *args: object, **options: object) -> Self:
+        """Apply a function to each item of a component.
+
+        Args:
+            func: It takes an item's value, and returns the new one.
+            *args: More arguments for `func`.
+            **options: Those of the `apply_parallel` decorator, such as `src`, and keywords for `func`.
+
+        Returns:
+            This batch.
+        """
         from batchflow_lite.data.items import apply_to_items
 
         return apply_to_items(self, func, args, options)
 
     @action(pure=True)
-    def do_nothing(self, *args: Any, **kwargs: Any) -> Self:
-        """An empty step."""
+    def do_nothing(self, *args: object, **kwargs: object) -> Self:
+        """An empty step.
+
+        Args:
+            *args: Ignored.
+            **kwargs: Ignored.
+
+        Returns:
+            This batch.
+        """
         return self
 
 

@@ -13,9 +13,10 @@ from batchflow_lite.data.index import DatasetIndex
 from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
+from batchflow_lite.data.types import Ids, Path, Paths, Source
 from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import check_names
-from batchflow_lite.rows import Named
+from batchflow_lite.rows import Array, Named
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline import Pipeline
@@ -29,10 +30,20 @@ class Dataset(Splittable):
         index: A size, a sequence of unique ids, or a `DatasetIndex`.
         batch_class: The class of its batches.
         preloaded: Data for every batch, in any form that `Batch.load` takes. It is never changed.
-        attributes: Anything else to keep on the dataset and its parts, for `D('name')`.
+        **attributes: Anything else to keep on the dataset and its parts, for `D('name')`.
+
+    Examples:
+        >>> Dataset(3, preloaded={"x": np.array([10, 20, 30])}).next_batch(2).x
+        array([10, 20])
     """
 
-    def __init__(self, index: Any, batch_class: type[Batch] = Batch, preloaded: Any = None, **attributes: Any) -> None:
+    def __init__(
+        self,
+        index: DatasetIndex | int | Ids,
+        batch_class: type[Batch] = Batch,
+        preloaded: Source = None,
+        **attributes: object,
+    ) -> None:
         if not (isinstance(batch_class, type) and issubclass(batch_class, Batch)):
             raise TypeError(f"Expected a subclass of Batch as `batch_class`, found {batch_class!r}.")
         for name, value in attributes.items():
@@ -52,25 +63,44 @@ class Dataset(Splittable):
         self.__dict__.update(attributes)
 
     @classmethod
-    def from_arrays(cls, /, *, batch_class: type[Batch] = Batch, **arrays: Any) -> Self:
-        """A dataset with a component for each named array. Its ids are the row numbers."""
+    def from_arrays(cls, /, *, batch_class: type[Batch] = Batch, **arrays: Array) -> Self:
+        """Make a dataset with a component for each named array.
+
+        Args:
+            batch_class: The class of its batches.
+            **arrays: The components, each with a row for each item.
+
+        Returns:
+            A dataset whose ids are the row numbers.
+
+        Examples:
+            >>> Dataset.from_arrays(features=np.zeros((4, 2)), labels=[0, 1, 0, 1])
+            <Dataset of 4 items: features, labels>
+        """
         if not arrays:
             raise TypeError("Name at least one array: Dataset.from_arrays(features=x, labels=y).")
         return cls._of_columns(arrays, batch_class)
 
     @classmethod
-    def from_table(cls, source: Any, /, *, batch_class: type[Batch] = Batch, **options: Any) -> Self:
-        """A dataset with a component for each column of a table. Its ids are the rows' numbers, from 0.
+    def from_table(cls, source: Source | Paths, /, *, batch_class: type[Batch] = Batch, **options: object) -> Self:
+        """Make a dataset with a component for each column of a table.
 
-        What has one reading needs no option. What could be read in two ways is refused, with the option that
-        settles it. If the fault is in the values of one column, the error comes when that column is read.
+        Types and formats are inferred. An ambiguous value raises an error that names the option to give. If the
+        fault is in the values of one column, the error comes when that column is read.
 
         Args:
-            source: A CSV, TSV, Parquet, JSON Lines or xlsx file, a glob or a list of them, a folder of Parquet
-                files, or a pandas, Polars or Arrow table.
+            source: A CSV, TSV, Parquet, JSON Lines or xlsx file, a glob or a list of them, a folder of Parquet files,
+                or a pandas, Polars or Arrow table.
             batch_class: The class of its batches.
-            options: `columns`, `types`, `missing`, `dropna`, `decimal`, `thousands`, `strip`, `date_format`,
+            **options: `columns`, `types`, `missing`, `dropna`, `decimal`, `thousands`, `strip`, `date_format`,
                 `delimiter`, `encoding`, `sheet`, `header`, `skip`, `skip_rows`, `skip_footer`, `fmt` and `cache`.
+
+        Returns:
+            A dataset whose ids are the row numbers, from 0.
+
+        Examples:
+            >>> Dataset.from_table({"city": ["Oslo", "Lima"], "price": [3.5, 2.0]}).price
+            array([3.5, 2. ])
         """
         table = open_table(source, options)
         dataset = cls._of_columns(table.columns, batch_class)
@@ -86,7 +116,13 @@ class Dataset(Splittable):
 
     @classmethod
     def from_folders(
-        cls, path: Any, /, *, classes: Sequence[str] | None = None, pattern: str | None = None, batch_class: Any = None
+        cls,
+        path: Path,
+        /,
+        *,
+        classes: Sequence[str] | None = None,
+        pattern: str | None = None,
+        batch_class: type[Batch] | None = None,
     ) -> Self:
         """A dataset of the files in a folder for each class, with `labels` and, on the dataset, their `classes`.
 
@@ -98,6 +134,17 @@ class Dataset(Splittable):
             classes: The names of the classes, in the order of their numbers. By default they are sorted.
             pattern: Which files of a class folder to take, such as `'*.wav'`. By default, the images at any depth.
             batch_class: The class of its batches. For images it is `ImagesBatch`.
+
+        Returns:
+            A dataset whose ids are the files' paths from `path`.
+
+        Examples:
+            >>> from pathlib import Path
+            >>> for name in ("cat", "dog"):
+            ...     Path("sounds", name).mkdir(parents=True)
+            ...     Path("sounds", name, "1.wav").touch()
+            >>> Dataset.from_folders("sounds", pattern="*.wav").classes
+            ['cat', 'dog']
         """
         from batchflow_lite.data.files import scan_class_folders
 
@@ -111,14 +158,30 @@ class Dataset(Splittable):
         return dataset
 
     @classmethod
-    def from_dataset(cls, dataset: Self, index: Any, batch_class: type[Batch] | None = None) -> Self:
-        """The part of a dataset with these ids, perhaps with another batch class."""
+    def from_dataset(cls, dataset: Self, index: DatasetIndex | Ids, batch_class: type[Batch] | None = None) -> Self:
+        """Take some items of a dataset.
+
+        Args:
+            dataset: The dataset.
+            index: The ids of the items.
+            batch_class: The class of its batches. By default, that of `dataset`.
+
+        Returns:
+            A dataset that shares the other's data.
+        """
         subset = dataset.create_subset(index)
         subset.batch_class = batch_class or dataset.batch_class
         return subset
 
     def with_columns(self, arrays: Mapping[str, Any]) -> Self:
-        """A copy, not split, with these components too. Each has a row for every item of the whole dataset."""
+        """Add components.
+
+        Args:
+            arrays: The components by name, each with a row for every item of the whole dataset.
+
+        Returns:
+            A copy of this dataset, not split, with these components too.
+        """
         extended = self._with_index(self.index)
         extended.preloaded = arrays if self.preloaded is None else self.preloaded
         extended.columns = self.columns | read_source(arrays, list(arrays), (), self.index)
@@ -130,7 +193,11 @@ class Dataset(Splittable):
         return self.__dict__ | {"_own_pipeline": None}
 
     def copy(self) -> Self:
-        """A dataset of the same items, data and parts, with its own position in them."""
+        """Copy the dataset, without copying its data.
+
+        Returns:
+            A dataset of the same items, data and parts, with its own position in them.
+        """
         return copy.copy(self)
 
     @property
@@ -159,8 +226,15 @@ class Dataset(Splittable):
         """A new, empty pipeline on this dataset."""
         return self.pipeline()
 
-    def pipeline(self, config: Any = None) -> Pipeline:
-        """A new, empty pipeline on this dataset, with a config."""
+    def pipeline(self, config: Mapping[str, object] | None = None) -> Pipeline:
+        """Start a pipeline on this dataset.
+
+        Args:
+            config: The values that `C` reads.
+
+        Returns:
+            A new, empty pipeline.
+        """
         from batchflow_lite.pipeline import Pipeline
 
         return Pipeline(self, config)
@@ -171,9 +245,8 @@ class Dataset(Splittable):
     def __repr__(self) -> str:
         components = ", ".join(dict.fromkeys((*self.batch_class.components, *self.columns))) or "no components"
         unreadable = ", ".join(name for name, column in self.columns.items() if column.error)
-        return (
-            f"<{type(self).__name__} of {len(self)} items: {components}{unreadable and f'; unreadable: {unreadable}'}>"
-        )
+        components += f"; unreadable: {unreadable}" if unreadable else ""
+        return f"<{type(self).__name__} of {len(self)} items: {components}>"
 
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *self.columns})
@@ -183,24 +256,43 @@ class Dataset(Splittable):
 
         return show_dataset(self)
 
-    def create_subset(self, ids: Any) -> Self:
-        """The dataset of these ids. It shares this one's data."""
+    def create_subset(self, ids: DatasetIndex | Ids) -> Self:
+        """Take some of the items.
+
+        Args:
+            ids: The ids of the items, in the order wanted.
+
+        Returns:
+            A dataset that shares this one's data.
+        """
         return self._with_index(self.index.create_subset(ids))
 
-    def create_batch(self, ids: Any, pos: bool = False) -> Batch:
-        """The batch of these ids, or with `pos=True` of the items at these positions."""
+    def create_batch(self, ids: DatasetIndex | Ids, pos: bool = False) -> Batch:
+        """Make one batch.
+
+        Args:
+            ids: The ids of the items, in the order wanted.
+            pos: Whether `ids` are positions in this dataset.
+
+        Returns:
+            The batch of these items.
+        """
         return self.batch_class(self.index.create_batch(ids, pos), dataset=self)
 
     def gen_batch(self, *args: Any, **options: Any) -> Iterator[Batch]:
-        """Yield batches. See `Pipeline.gen_batch`."""
+        """The same as `Pipeline.gen_batch`, for a pipeline with no steps."""
         return self._iterating().gen_batch(*args, **options)
 
     def next_batch(self, *args: Any, **options: Any) -> Batch:
-        """The next batch. See `Pipeline.next_batch`."""
+        """The same as `Pipeline.next_batch`, for a pipeline with no steps."""
         return self._iterating().next_batch(*args, **options)
 
     def reset(self, what: str = "iter") -> None:
-        """Start `gen_batch` and `next_batch` from the beginning."""
+        """Start `gen_batch` and `next_batch` from the beginning.
+
+        Args:
+            what: `'iter'`, as for `Pipeline.reset`.
+        """
         self._iterating().reset(what)
 
     def _iterating(self) -> Pipeline:

@@ -6,7 +6,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,8 @@ _PARTS = {
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
 }
-#: What systems and tools leave among people's files.
-_LITTER = frozenset(("Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"))
+#: Files and folders that operating systems and tools create.
+_IGNORED_NAMES = frozenset(("Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"))
 
 
 class _Distinct(list[str]):
@@ -58,6 +58,7 @@ class FilesIndex(DatasetIndex):
         sort: bool = True,
         paths: Any = None,
     ) -> Any:
+        """The same as the constructor, whose arguments it receives, but it returns the ids."""
         self.dirs = dirs
         if isinstance(index, FilesIndex) and paths is None:
             self.dirs, self._paths = index.dirs, index._paths
@@ -85,7 +86,7 @@ class FilesIndex(DatasetIndex):
 
     @classmethod
     def concat(cls, *indices: Any) -> DatasetIndex:
-        """One index with the files of all, whose ids must not overlap."""
+        """The same as `DatasetIndex.concat`, and it keeps the files' paths."""
         if all(index.root is indices[0].root for index in indices):
             return super().concat(*indices)
         paths = [path for index in indices for path in index.fullpaths]
@@ -101,8 +102,15 @@ class FilesIndex(DatasetIndex):
         """The path of each item, by its id."""
         return dict(zip(self.indices.tolist(), self.fullpaths, strict=True))
 
-    def get_fullpath(self, key: Any) -> str:
-        """The path of the item with this id."""
+    def get_fullpath(self, key: Hashable) -> str:
+        """Find an item's file.
+
+        Args:
+            key: Its id.
+
+        Returns:
+            The absolute path.
+        """
         return self._paths[self.positions[self.get_pos(key)]]  # type: ignore[no-any-return]
 
     def _index_of_own(self, ids: np.ndarray) -> DatasetIndex:
@@ -133,12 +141,12 @@ def _folders(pattern: Path) -> list[str]:
     if pattern.is_dir():
         return [str(pattern)]
     found = glob.glob(f"{pattern}{os.sep}", recursive=True)  # noqa: PTH207
-    return [each for each in found if _LITTER.isdisjoint(Path(each).parts)]
+    return [each for each in found if _IGNORED_NAMES.isdisjoint(Path(each).parts)]
 
 
 def _entries(folder: str | Path, hidden: bool = False) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return [each for each in entries if each.name not in _LITTER and (hidden or each.name[0] != ".")]
+        return [each for each in entries if each.name not in _IGNORED_NAMES and (hidden or each.name[0] != ".")]
 
 
 def _name(paths: Sequence[str], no_ext: bool) -> dict[str, str]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from batchflow_lite.data.sources import Column, as_array, check_paired
 from batchflow_lite.data.splits import Splittable
+from batchflow_lite.data.types import Ids
 from batchflow_lite.errors import UnknownNameError
-from batchflow_lite.rng import fresh_seed, read_shuffle, stream
+from batchflow_lite.rng import Seed, fresh_seed, read_shuffle, stream
 
 if TYPE_CHECKING:
     from batchflow_lite.data.dataset import Dataset
@@ -22,11 +23,19 @@ class DatasetIndex(Splittable):
 
     A subclass overrides `build_index`, which receives the constructor's arguments and returns the ids.
     Subsets keep the subclass and its attributes.
+
+    Args:
+        *args: A size or a sequence of unique ids, or whatever a subclass's `build_index` takes.
+        **kwargs: Keywords for `build_index`.
+
+    Examples:
+        >>> DatasetIndex(["a", "b", "c"]).get_pos("c")
+        2
     """
 
     _lookup: dict[Any, int] | None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         built = self.build_index(*args, **kwargs)
         if isinstance(built, DatasetIndex):
             self._become(built.root, built.positions)
@@ -53,8 +62,16 @@ class DatasetIndex(Splittable):
         self._forget_parts()
 
     @staticmethod
-    def build_index(*args: Any, **kwargs: Any) -> Any:
-        """Return a size or the ids."""
+    def build_index(*args: object, **kwargs: object) -> Any:
+        """Make the ids from the constructor's arguments.
+
+        Args:
+            *args: The constructor's arguments.
+            **kwargs: Its keywords.
+
+        Returns:
+            A size or the ids.
+        """
         given = (*args, *kwargs.values())
         if len(given) != 1:
             raise TypeError(f"Expected a size or a sequence of ids, found {len(given)} arguments.")
@@ -67,7 +84,14 @@ class DatasetIndex(Splittable):
 
     @classmethod
     def concat(cls, *indices: DatasetIndex) -> DatasetIndex:
-        """One index with the items of all, which must not overlap."""
+        """Join indices.
+
+        Args:
+            *indices: The indices, which must not overlap.
+
+        Returns:
+            One index with the items of all.
+        """
         joined = DatasetIndex(np.concatenate([index.indices for index in indices]))
         if all(index.root is indices[0].root for index in indices):
             return indices[0].root.create_subset(joined)
@@ -104,8 +128,15 @@ class DatasetIndex(Splittable):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({np.array2string(self.indices, separator=', ', threshold=10)})"
 
-    def get_pos(self, ids: Any) -> Any:
-        """The position of an id in this index, or an array of positions for a list, an array or a slice of ids."""
+    def get_pos(self, ids: Hashable | Ids | slice) -> Any:
+        """Find items in this index.
+
+        Args:
+            ids: An id, or a list, an array or a slice of ids.
+
+        Returns:
+            A position, or an array of positions.
+        """
         if isinstance(ids, slice):
             start, stop = (None if end is None else self.get_pos(end) for end in (ids.start, ids.stop))
             return np.arange(len(self))[start : stop : ids.step]
@@ -113,35 +144,69 @@ class DatasetIndex(Splittable):
             return int(self._positions_of(_as_ids([ids]))[0])
         return self._positions_of(ids if type(ids) is list and ids and type(ids[0]) is str else _as_ids(ids))
 
-    def subset_by_pos(self, positions: Any) -> np.ndarray:
-        """The ids at these positions."""
+    def subset_by_pos(self, positions: Sequence[int] | np.ndarray | slice) -> np.ndarray:
+        """Look up ids by position.
+
+        Args:
+            positions: Positions in this index.
+
+        Returns:
+            The ids at these positions.
+        """
         return np.asarray(self.indices[positions])
 
-    def create_subset(self, ids: Any) -> Self:
-        """The index of these ids, in the order given."""
+    def create_subset(self, ids: DatasetIndex | Ids) -> Self:
+        """Take some of the items.
+
+        Args:
+            ids: Their ids, with no duplicates.
+
+        Returns:
+            The index of these ids, in the order given.
+        """
         wanted, _ = _unique_ids(ids.indices if isinstance(ids, DatasetIndex) else ids)
         return self._subset_at(self._positions_of(wanted))
 
-    def create_batch(self, index: Any, pos: bool = True, as_array: bool = False) -> Any:
-        """The items at these positions, or with `pos=False` of these ids: as an index, or an array of ids."""
-        index = index.indices if isinstance(index, DatasetIndex) else index
-        batch = self.at_root_positions(np.atleast_1d(self.positions[index if pos else self.get_pos(index)]))
+    def create_batch(self, index: DatasetIndex | Ids, pos: bool = True, as_array: bool = False) -> Any:
+        """Take the items of one batch, which may repeat.
+
+        Args:
+            index: Their positions, or their ids.
+            pos: Whether `index` holds positions.
+            as_array: Return the ids alone.
+
+        Returns:
+            An index, or an array of ids.
+        """
+        items: Any = index.indices if isinstance(index, DatasetIndex) else index
+        batch = self.at_root_positions(np.atleast_1d(self.positions[items if pos else self.get_pos(items)]))
         return batch.indices if as_array else batch
 
-    def gen_batch(self, *args: Any, **options: Any) -> Iterator[DatasetIndex]:
-        """Yield the index of each batch. See `Pipeline.gen_batch`."""
+    def gen_batch(self, *args: object, **options: Any) -> Iterator[DatasetIndex]:
+        """The same as `Pipeline.gen_batch`, but it yields the index of each batch."""
         return (batch.index for batch in self._as_dataset().gen_batch(*args, **options))
 
-    def next_batch(self, *args: Any, **options: Any) -> DatasetIndex:
-        """The index of the next batch. See `Pipeline.next_batch`."""
+    def next_batch(self, *args: object, **options: Any) -> DatasetIndex:
+        """The same as `Pipeline.next_batch`, but it returns the batch's index."""
         return self._as_dataset().next_batch(*args, **options).index
 
     def reset(self, what: str = "iter") -> None:
-        """Start `gen_batch` and `next_batch` from the beginning."""
+        """Start `gen_batch` and `next_batch` from the beginning.
+
+        Args:
+            what: `'iter'`, as for `Pipeline.reset`.
+        """
         self._as_dataset().reset(what)
 
-    def shuffle(self, shuffle: Any = True) -> np.ndarray:
-        """The positions of the items, in a random order if `shuffle` is `True` or a seed."""
+    def shuffle(self, shuffle: Seed = True) -> np.ndarray:
+        """Draw an order for the items. The index does not change.
+
+        Args:
+            shuffle: `True` for a fresh random order, a seed for a fixed one, `False` for the index's order.
+
+        Returns:
+            The positions of the items, in that order.
+        """
         shuffled, seed = read_shuffle(shuffle)
         random = stream(fresh_seed() if seed is None else seed, "order", 0)
         return random.permutation(len(self)) if shuffled else np.arange(len(self))
@@ -154,14 +219,25 @@ class DatasetIndex(Splittable):
         return self._dataset
 
     def at_root_positions(self, positions: np.ndarray) -> Self:
-        """The items at these positions of `root`, unchecked: a batch drawn with replacement repeats some."""
+        """Take items of `root`, with no check for duplicates: a batch drawn with replacement has some.
+
+        Args:
+            positions: Their positions in `root`.
+
+        Returns:
+            Their index.
+        """
         subset = object.__new__(type(self))
         subset.__dict__.update(self.__dict__)
         subset._become(self.root, positions)
         return subset
 
     def detached(self) -> DatasetIndex:
-        """The same items, with no tie to the rest of the root."""
+        """Copy the index, so that it can be pickled without its root.
+
+        Returns:
+            An index of the same items, whose root has no others.
+        """
         distinct, positions = np.unique(self.positions, return_inverse=True)
         own = self._index_of_own(self.root.indices[distinct])
         return own.at_root_positions(positions)

@@ -31,24 +31,31 @@ _APPLY_OPTIONS = {
 }  # fmt: skip
 
 
-class _Call(NamedTuple):
+class _ItemCall(NamedTuple):
     row: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def inbatch_parallel(init: Any, post: Any = None, target: str = "threads", **fixed: Any) -> Callable[[Any], Any]:
+Init = str | Iterable[object] | Callable[..., Iterable[object]]
+Post = str | Callable[..., object] | None
+
+
+def inbatch_parallel(init: Init, post: Post = None, target: str = "threads", **fixed: object) -> Callable[[Any], Any]:
     """Make a method run once for each item that `init` gives. Put `@action` above it.
 
     A call may also pass `target=` and `n_workers=`. An argument in `P(...)` gives each item its own value.
 
     Args:
-        init: An iterable, a function that returns one, or the name of either on the batch, such as `'indices'`.
-            Each of its items is the first argument: a list or tuple is several, and a dict is keywords.
-        post: A function, or the name of a method, that receives the list of results and returns the batch.
-            An item that failed has its error in the list. It is raised unless `post` asks `any_action_failed`.
+        init: An iterable, a function that returns one, or the name of either on the batch, such as `'indices'`. Each of
+            its items is the first argument: a list or tuple is several, and a dict is keywords.
+        post: A function, or the name of a method, that receives the list of results and returns the batch. An item that
+            failed has its error in the list. It is raised unless `post` asks `any_action_failed`.
         target: `'threads'`, `'for'`, `'processes'` (or `'mpc'`), or `'async'` for a coroutine.
-        fixed: More keywords for `init` and `post`, which also receive the call's own arguments.
+        **fixed: More keywords for `init` and `post`, which also receive the call's own arguments.
+
+    Returns:
+        A decorator.
     """
     check_names("target", [target], _TARGETS)
     if callable(init) and post is None and next(iter(inspect.signature(init).parameters), None) == "self":
@@ -80,18 +87,27 @@ def _call_for_items(
     return owner if is_method else results
 
 
-def apply_parallel(method: Any = None, /, **defaults: Any) -> Any:
+def apply_parallel(method: Callable[..., object] | None = None, /, **defaults: object) -> Any:
     """Make an action of a method that takes one item of a component, and returns its new value.
 
-    The decorator, the class's `apply_defaults` and each call take these keywords.
+    Args:
+        method: The method.
+        **defaults: Options, which the class's `apply_defaults` and each call also take. `src` is a component; with a
+            list, each is processed with the same random draws; with a tuple, the method receives a tuple of the item's
+            values. `dst` is where the results go, by default `src`. `p` is the probability that an item is changed.
+            `requires_rng` passes the item's generator, which is also `self.random`, as `rng=`. `target`, `n_workers`,
+            `init` and `post` are as for `inbatch_parallel`.
 
-    Keyword Args:
-        src: A component. With a list, each is done in turn, with the same random draws. With a tuple, the
-            method receives a tuple of the item's values.
-        dst: Where the results go; by default, `src`.
-        p: The probability that an item is changed.
-        target: As for `inbatch_parallel`, with `n_workers`, `init` and `post`.
-        requires_rng: Pass the item's generator as `rng=`. It is also `self.random`.
+    Returns:
+        The action or, if only keywords are given, a decorator.
+
+    Examples:
+        >>> class Words(Batch):
+        ...     @apply_parallel(src="words", dst="lengths")
+        ...     def measure(self, word):
+        ...         return len(word)
+        >>> Dataset.from_arrays(words=["a", "abc"], batch_class=Words).p.measure().collect(B.lengths)
+        array([1, 3])
     """
 
     def decorate(for_one_item: Callable[..., Any]) -> Any:
@@ -107,7 +123,14 @@ def _apply_method(method: Any, defaults: dict[str, Any], batch: Batch, /, *args:
 
 
 def any_action_failed(results: Iterable[Any]) -> bool:
-    """Whether an item failed. A `post` that asks this is trusted to deal with the errors."""
+    """Check for failed items. A `post` that calls this is trusted to handle the errors.
+
+    Args:
+        results: What a `post` function receives.
+
+    Returns:
+        Whether any of them is an error.
+    """
     return bool(errors_among(results))
 
 
@@ -164,7 +187,7 @@ def choose(batch: Batch, p: Any) -> np.ndarray | None:
 
 def map_rows(batch: Batch, function: Callable[[int], Any], target: str = "threads") -> list[Any]:
     """`function` of each row's number. An error names the item."""
-    return _run(function, [_Call(row, (row,), {}) for row in range(len(batch))], batch, 0, target, None, stops=True)
+    return _run(function, [_ItemCall(row, (row,), {}) for row in range(len(batch))], batch, 0, target, None, stops=True)
 
 
 def _items_of(batch: Batch, source: Any, init: Any, keywords: Mapping[str, Any]) -> Sequence[Any]:
@@ -219,11 +242,11 @@ def _as_arguments(item: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(item) if isinstance(item, list | tuple) else (item,), {}
 
 
-def call_for(row: int, first: tuple[Any, ...], named: dict[str, Any], args: Sequence[Any], kwargs: Any) -> _Call:
+def call_for(row: int, first: tuple[Any, ...], named: dict[str, Any], args: Sequence[Any], kwargs: Any) -> _ItemCall:
     if any(isinstance(each, PerItem) and row >= len(each) for each in (*args, *kwargs.values())):
         raise ValueError("P(...) has a value for each item of the batch, but `init` gave more than that.")
     own = {name: for_row(value, row) for name, value in kwargs.items()}
-    return _Call(row, (*first, *(for_row(each, row) for each in args)), named | own)
+    return _ItemCall(row, (*first, *(for_row(each, row) for each in args)), named | own)
 
 
 def _seed_from(owner: Any) -> int:
@@ -231,7 +254,7 @@ def _seed_from(owner: Any) -> int:
 
 
 def _run(
-    function: Callable[..., Any], calls: list[_Call], owner: Any, seed: int, target: str, workers: Any, stops: bool
+    function: Callable[..., Any], calls: list[_ItemCall], owner: Any, seed: int, target: str, workers: Any, stops: bool
 ) -> list[Any]:
     """Each call's result or error. With `stops`, the first error is raised."""
     check_names("target", [target], _TARGETS)
@@ -260,7 +283,7 @@ def _run(
     return results
 
 
-def _attempt(function: Callable[..., Any], seed: int, call: _Call) -> Any:
+def _attempt(function: Callable[..., Any], seed: int, call: _ItemCall) -> Any:
     token = item_random.set(_ItemRandom(seed, call.row))
     try:
         return function(*call.args, **call.kwargs)
@@ -270,7 +293,7 @@ def _attempt(function: Callable[..., Any], seed: int, call: _Call) -> Any:
         item_random.reset(token)
 
 
-def _attempt_remotely(function: Callable[..., Any], seed: int, owner: Any, call: _Call) -> Any:
+def _attempt_remotely(function: Callable[..., Any], seed: int, owner: Any, call: _ItemCall) -> Any:
     """In a process, where changes to the batch would be lost, and so are refused."""
     before = dict(getattr(owner, "__dict__", {}))
     for array in (each for each in before.values() if isinstance(each, np.ndarray)):
@@ -286,12 +309,12 @@ def _attempt_remotely(function: Callable[..., Any], seed: int, owner: Any, call:
     return result
 
 
-def _gather(function: Callable[..., Any], seed: int, calls: list[_Call]) -> list[Any]:
+def _gather(function: Callable[..., Any], seed: int, calls: list[_ItemCall]) -> list[Any]:
     import asyncio
 
     from batchflow_lite.parallel.pools import map_items
 
-    async def attempt(call: _Call) -> Any:
+    async def attempt(call: _ItemCall) -> Any:
         item_random.set(_ItemRandom(seed, call.row))  # each task has a context of its own
         result = function(*call.args, **call.kwargs)
         return await result if inspect.isawaitable(result) else result

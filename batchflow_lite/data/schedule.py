@@ -108,7 +108,7 @@ class BatchIterator:
         self._end_batch = math.inf if schedule.n_iters is None else cursor.first_batch + schedule.n_iters
         self._epoch_rows = self.epoch_batches * size if schedule.replace else items
         #: The fewest rows that make a batch.
-        self._least = size if schedule.drop_last or schedule.replace else 1
+        self._min_size = size if schedule.drop_last or schedule.replace else 1
         self._advance(0, 0)  # a walk with smaller batches may have left too few rows for these
 
     @property
@@ -124,7 +124,7 @@ class BatchIterator:
         """How many batches will be done at the next multiple of `every`; with `None`, at the next end of an epoch."""
         if every is not None:
             return self.done + every - self.done % every
-        return self.done + (self._epoch_rows - self.cursor.offset - self._least) // self.schedule.batch_size + 1
+        return self.done + (self._epoch_rows - self.cursor.offset - self._min_size) // self.schedule.batch_size + 1
 
     def take_one(self) -> np.ndarray | None:
         """The positions of the next batch, or `None` at the end."""
@@ -145,7 +145,7 @@ class BatchIterator:
             order = self._order if cursor.epoch == self._order_epoch else self._arrange()
             piece = order[cursor.offset : cursor.offset + int(end - cursor.batch) * size]
             full, short = divmod(len(piece), size)
-            if short < self._least:
+            if short < self._min_size:
                 piece, short = piece[: full * size], 0
             pieces.append(piece)
             sizes += [size] * full + [short] * (short > 0)
@@ -174,7 +174,7 @@ class BatchIterator:
         cursor = self.cursor
         cursor.batch += batches
         cursor.offset += rows
-        if self._epoch_rows - cursor.offset < self._least:
+        if self._epoch_rows - cursor.offset < self._min_size:
             cursor.epoch += 1
             cursor.offset = 0
 

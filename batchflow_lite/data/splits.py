@@ -9,8 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from batchflow_lite.data.types import Labels
 from batchflow_lite.errors import check_names
-from batchflow_lite.rng import permutation, read_shuffle, stream
+from batchflow_lite.rng import Seed, permutation, read_shuffle, stream
 
 _DEFAULT_SEED = 0
 _ROUNDING = 1e-9
@@ -40,16 +41,29 @@ class Splittable(ABC):
         return self.train is not None
 
     def split(
-        self, shares: float | Sequence[float] = 0.8, shuffle: Any = True, *, stratify: Any = None, groups: Any = None
+        self,
+        shares: float | Sequence[float] = 0.8,
+        shuffle: Seed = True,
+        *,
+        stratify: Labels = None,
+        groups: Labels = None,
     ) -> Self:
         """Set `train`, `test` and `validation`. A part with no share is `None`.
 
         Args:
             shares: The shares of train, test and validation. What is left over makes the next part.
-            shuffle: `True` for one fixed random order, a seed for another, `False` for the index's order:
-                the first items train, the next validate and the last test.
+            shuffle: `True` for one fixed random order, a seed for another, `False` for the index's order: the first
+                items train, the next validate and the last test.
             stratify: A class for each item. Every part gets its share of each class.
             groups: A group for each item. No group is divided between parts.
+
+        Returns:
+            This object, with its parts set.
+
+        Examples:
+            >>> dataset = Dataset(10).split([0.6, 0.2, 0.2])
+            >>> len(dataset.train), len(dataset.test), len(dataset.validation)
+            (6, 2, 2)
         """
         named = dict(zip(("train", "test", "validation"), _part_sizes(shares, len(self)), strict=True))
         # In order, a model must not train on what comes after its test. Shuffled, each seed keeps its parts.
@@ -67,9 +81,30 @@ class Splittable(ABC):
         return self
 
     def cv_split(
-        self, method: str = "kfold", n_splits: int = 5, shuffle: Any = True, *, stratify: Any = None, groups: Any = None
+        self,
+        method: str = "kfold",
+        n_splits: int = 5,
+        shuffle: Seed = True,
+        *,
+        stratify: Labels = None,
+        groups: Labels = None,
     ) -> Self:
-        """Make folds `cv(0)`, `cv(1)`, ..., each with `train` and `test`. The options are those of `split`."""
+        """Make folds `cv(0)`, `cv(1)`, ..., each with `train` and `test`.
+
+        Args:
+            method: `'kfold'`.
+            n_splits: The number of folds.
+            shuffle: `True` for one fixed random order, a seed for another, `False` for the index's order.
+            stratify: A class for each item. Every fold gets its share of each class.
+            groups: A group for each item. No group is divided between folds.
+
+        Returns:
+            This object, with its folds set.
+
+        Examples:
+            >>> Dataset(6).cv_split(n_splits=3, shuffle=False).cv(1).test.indices
+            array([2, 3])
+        """
         if not isinstance(method, str):
             raise TypeError(f"Give the number of folds by name: cv_split(n_splits={method!r}).")
         check_names("cross-validation method", [method], ["kfold"])
@@ -89,7 +124,14 @@ class Splittable(ABC):
         return self
 
     def cv(self, fold: int) -> Self:
-        """One fold of `cv_split`, also reached as `cv0`, `cv1`, ..."""
+        """One fold of `cv_split`, also reached as `cv0`, `cv1`, ...
+
+        Args:
+            fold: Its number, from 0.
+
+        Returns:
+            All the items, split into that fold's `train` and `test`.
+        """
         if not self._folds:
             raise ValueError("There are no folds: call cv_split first.")
         if not 0 <= fold < len(self._folds):

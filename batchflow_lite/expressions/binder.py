@@ -102,6 +102,12 @@ class Bindable(ABC):
         raise TypeError(f"Cannot store a value in {self!r}. Expected a place such as V('name') or B('name').")
 
 
+class PipelineLike(Protocol):
+    """A `Pipeline`, which this layer cannot import."""
+
+    _state: Any
+
+
 class Binder:
     """Binds one step's arguments to a scope, and collects their effects."""
 

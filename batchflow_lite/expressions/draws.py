@@ -11,7 +11,8 @@ from batchflow_lite.data.batch import Batch, number_of, random_of
 from batchflow_lite.data.per_item import PerItem
 from batchflow_lite.expressions.binder import Binder, Reader, Writer, has_expression
 from batchflow_lite.expressions.tree import Expression, describe, describe_arguments
-from batchflow_lite.rng import as_seed, stream
+from batchflow_lite.rng import Seed, as_seed, stream
+from batchflow_lite.rows import Array
 from batchflow_lite.samplers import Sampler, read_distribution
 
 
@@ -65,8 +66,24 @@ def _as_shape(size: Any) -> tuple[int, ...]:
     return () if size is None else tuple(np.atleast_1d(size).astype(int).tolist())
 
 
-def R(distribution: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Expression:
-    """A random value: a NumPy distribution, as in `R('normal', 0, 1, size=B.size)`, a `Sampler`, or one of a list."""
+def R(
+    distribution: str | Sampler | Array | Expression, *args: object, seed: Seed = None, **kwargs: object
+) -> Expression:
+    """A random value, drawn for each batch.
+
+    Args:
+        distribution: The name of a NumPy distribution, a `Sampler`, or a list to choose from.
+        *args: The distribution's parameters.
+        seed: A seed of its own. By default it follows the run's seed.
+        **kwargs: More parameters, and `size`.
+
+    Returns:
+        An expression.
+
+    Examples:
+        >>> Dataset(4).p.collect(R("normal", 0, 1, size=(B.size, 2))).shape
+        (4, 2)
+    """
     if isinstance(distribution, Sampler):
         seed = distribution.seed if seed is None else seed
     elif isinstance(distribution, str):
@@ -78,7 +95,11 @@ def R(distribution: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Express
 
 @dataclass(frozen=True, eq=False, repr=False)
 class P(Expression):
-    """A value for each item: the rows of an array or a list, or with `R` inside, a draw for each."""
+    """A value for each item: the rows of an array or a list, or with `R` inside, a draw for each.
+
+    Args:
+        values: An array, a list or an expression, with a row for each item.
+    """
 
     _values: Any
 
@@ -109,7 +130,7 @@ class P(Expression):
 
 
 class PP(P):
-    """A value for each item, from working the expression out anew for each."""
+    """A value for each item, from evaluating the expression again for each."""
 
     def _reader(self, binder: Binder) -> Reader:
         read = binder.reader(self._values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,13 @@ _SHOW: dict[str, Any] = {
 
 
 @Letter
-def L(objects: Any) -> Expression:
-    """Each object of a component or a list: `L('scans').shape[0]` is `[scan.shape[0] for scan in batch.scans]`."""
+def L(objects: str | Iterable[object] | Expression) -> Expression:
+    """Each object of a component or a list: `L('scans').shape[0]` is `[scan.shape[0] for scan in batch.scans]`.
+
+    Args:
+        objects: A component's name, or the objects.
+
+    Returns:
+        An expression whose attributes, indexing and calls apply to each object.
+    """
     return Each(B(objects) if isinstance(objects, str) else objects)

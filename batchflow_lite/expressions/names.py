@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from batchflow_lite.data.batch import Batch, iteration_of, run_of, set_component
 from batchflow_lite.display.completion import offered
 from batchflow_lite.errors import UnknownNameError, check_names, unknown
-from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Resource, Scope, Writer
+from batchflow_lite.expressions.binder import Bindable, Binder, PipelineLike, Reader, Resource, Scope, Writer
 from batchflow_lite.expressions.modes import COMBINE, MERGE, read_mode
 from batchflow_lite.expressions.tree import Call, Expression, Operation, describe, describe_arguments
 
@@ -175,43 +175,117 @@ class Letter(Bindable):
         return self._make.__name__
 
 
+Name = str | Expression | None
+
+
 @Letter
-def B(name: Any = None, mode: str = "w", copy: bool = False) -> Expression:
-    """A component or attribute of the batch, or with no name the batch itself."""
+def B(name: Name = None, mode: str = "w", copy: bool = False) -> Expression:
+    """A component or attribute of the batch, or with no name the batch itself.
+
+    Args:
+        name: Its name.
+        mode: How a value is stored: `'w'` to replace, `'a'` to append, `'e'` to extend or `'u'` to update.
+        copy: Read a deep copy.
+
+    Returns:
+        An expression that reads it, or stores in it.
+
+    Examples:
+        >>> Dataset.from_arrays(x=[1, 2]).p.collect(B("x") + B.x)
+        array([2, 4])
+    """
     place = Component(name, read_mode(mode))
     return Copy(place) if copy else place
 
 
 @Letter
-def V(name: Any, mode: str = "w", *, pipeline: Any = None) -> Expression:
-    """A pipeline variable. `mode` says how a value is stored: 'w'rite, 'a'ppend, 'e'xtend or 'u'pdate."""
+def V(name: Name, mode: str = "w", *, pipeline: PipelineLike | Expression | None = None) -> Expression:
+    """A pipeline variable.
+
+    Args:
+        name: Its name.
+        mode: How a value is stored: `'w'` to replace, `'a'` to append, `'e'` to extend or `'u'` to update.
+        pipeline: Another pipeline to look in.
+
+    Returns:
+        An expression that reads it, or stores in it.
+
+    Examples:
+        >>> counting = Dataset(5).p.init_variable("sizes", []).update(V("sizes", mode="a"), B.size)
+        >>> counting.run(2, n_epochs=1).v("sizes")
+        [2, 2, 1]
+    """
     return Variable(name, read_mode(mode), pipeline)
 
 
 @Letter
-def C(name: Any = None, mode: str = "w", *, pipeline: Any = None, **default: Any) -> Expression:
-    """A value of the pipeline's config, perhaps with a `default=`, or with no name the whole config."""
+def C(
+    name: Name = None, mode: str = "w", *, pipeline: PipelineLike | Expression | None = None, **default: object
+) -> Expression:
+    """A value of the pipeline's config, or with no name the whole config.
+
+    Args:
+        name: Its key, such as `'optimizer/rate'`.
+        mode: How a value is stored: `'w'` to replace, `'a'` to append, `'e'` to extend or `'u'` to update.
+        pipeline: Another pipeline to look in.
+        **default: `default=`, the value to use if the key is missing.
+
+    Returns:
+        An expression that reads it, or stores in it.
+
+    Examples:
+        >>> Dataset.from_arrays(x=[1, 2]).pipeline({"scale": 10}).collect(B.x * C("scale"))
+        array([10, 20])
+    """
     check_names("argument", default, ["default"])
     return Option(name, read_mode(mode), pipeline, tuple(default.values()))
 
 
 @Letter
-def D(name: Any = None, mode: str = "w") -> Expression:
-    """An attribute of the dataset, or with no name the dataset itself."""
+def D(name: Name = None, mode: str = "w") -> Expression:
+    """An attribute of the dataset, or with no name the dataset itself.
+
+    Args:
+        name: Its name.
+        mode: How a value is stored: `'w'` to replace, `'a'` to append, `'e'` to extend or `'u'` to update.
+
+    Returns:
+        An expression that reads it, or stores in it.
+
+    Examples:
+        >>> Dataset.from_arrays(x=[1, 2]).p.collect(B.x / D("size"))
+        array([0.5, 1. ])
+    """
     return DatasetAttribute(name, read_mode(mode))
 
 
 @Letter
-def M(name: Any, *, pipeline: Any = None) -> Expression:
-    """A model of the pipeline."""
+def M(name: Name, *, pipeline: PipelineLike | Expression | None = None) -> Expression:
+    """A model of the pipeline.
+
+    Args:
+        name: Its name.
+        pipeline: Another pipeline to look in.
+
+    Returns:
+        An expression that gives the model.
+    """
     return NamedModel(name, "w", pipeline)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class F(Expression):
-    """A call: `F(f)` gives `f()`, and `F(f)(B(), 1)` gives `f(batch, 1)`."""
+    """A call: `F(f)` gives `f()`, and `F(f)(B(), 1)` gives `f(batch, 1)`.
 
-    _function: Any
+    Args:
+        function: What to call for each batch.
+
+    Examples:
+        >>> Dataset.from_arrays(x=[3, 1, 2]).p.collect(F(np.sort)(B.x))
+        array([1, 2, 3])
+    """
+
+    _function: Callable[..., object]
 
     def __post_init__(self) -> None:
         if not callable(self._function):
@@ -229,9 +303,13 @@ class F(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class W(Expression):
-    """Passes an expression to an action as it is, for the action to `get` or `set`."""
+    """Passes an expression to an action unevaluated, for the action to `get` or `set`.
 
-    _wrapped: Any
+    Args:
+        wrapped: The expression.
+    """
+
+    _wrapped: object
 
     def _reader(self, binder: Binder) -> Reader:
         return lambda batch: self._wrapped
@@ -245,11 +323,17 @@ class W(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IF(Expression):
-    """`true` or `false`, as `condition` is. Only the one chosen is evaluated."""
+    """One of two values. Only the one chosen is evaluated.
 
-    condition: Any
-    true: Any
-    false: Any
+    Args:
+        condition: An expression that is true or false.
+        true: The value if it is true.
+        false: The value if it is false.
+    """
+
+    condition: object
+    true: object
+    false: object
 
     def _reader(self, binder: Binder) -> Reader:
         condition, true, false = map(binder.reader, (self.condition, self.true, self.false))
@@ -286,7 +370,14 @@ class Iteration(Expression):
 
 @Letter
 def I(kind: str = "current") -> Expression:  # noqa: E743
-    """The batch's number in the run, from 1 (`'current'`), the run's length (`'total'`), or their `'ratio'`."""
+    """The progress of the run.
+
+    Args:
+        kind: `'current'` for the batch's number, from 1; `'total'` for the number of batches; or their `'ratio'`.
+
+    Returns:
+        An expression.
+    """
     kinds = {"current": "current", "total": "total", "maximum": "total", "ratio": "ratio"}
     for word, meaning in kinds.items():
         if kind and word.startswith(kind):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from batchflow_lite.data.batch import Batch, run_of
-from batchflow_lite.expressions.binder import Bindable, Binder, Reader, Writer
+from batchflow_lite.expressions.binder import Bindable, Binder, PipelineLike, Reader, Writer
 from batchflow_lite.parallel.ordering import Unavailable
 
 #: Array methods that change nothing, so that calling them cannot be told from calling them later.
@@ -80,19 +80,44 @@ class Expression(Bindable):
         raise TypeError(f"{self!r} has no items until the pipeline runs. Index it, as in {self!r}[0].")
 
     def str(self) -> Expression:
-        """The value as text."""
+        """Convert the value to a string.
+
+        Returns:
+            An expression.
+        """
         return Call(str, (self,), {})
 
     def format(self, template: builtins.str) -> Expression:
-        """The value in a template, as in `V('loss').format('Loss: {:.3f}')`."""
+        """Format the value, as in `V('loss').format('Loss: {:.3f}')`.
+
+        Args:
+            template: A template for `str.format`.
+
+        Returns:
+            An expression that gives a string.
+        """
         return Call(template.format, (self,), {})
 
-    def get(self, *, batch: Batch | None = None, pipeline: Any = None) -> Any:
-        """Evaluate the value now, as an action does with an expression that it received through `W`."""
+    def get(self, *, batch: Batch | None = None, pipeline: PipelineLike | None = None) -> Any:
+        """Evaluate the expression now, as an action does with one that it received through `W`.
+
+        Args:
+            batch: The batch that `B` refers to.
+            pipeline: The pipeline that `V`, `C` and `M` refer to. By default, the batch's.
+
+        Returns:
+            Its value.
+        """
         return eval_expr(self, batch=batch, pipeline=pipeline)
 
-    def set(self, value: Any, *, batch: Batch | None = None, pipeline: Any = None) -> None:
-        """Store a value in this place now."""
+    def set(self, value: object, *, batch: Batch | None = None, pipeline: PipelineLike | None = None) -> None:
+        """Store a value in this place now.
+
+        Args:
+            value: What to store.
+            batch: The batch that `B` refers to.
+            pipeline: The pipeline that `V`, `C` and `M` refer to. By default, the batch's.
+        """
         binder, batch = _bind_now(batch, pipeline)
         binder.writer(self)(batch, value)
 

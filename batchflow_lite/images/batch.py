@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from types import MappingProxyType
 from typing import Any, Self
@@ -14,13 +14,14 @@ from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import as_names, index_of, set_component
 from batchflow_lite.data.files import IMAGE_SUFFIXES, FilesIndex
 from batchflow_lite.data.items import map_rows
+from batchflow_lite.data.types import Names, Source
 from batchflow_lite.display.html import Picture
 from batchflow_lite.display.plots import plot_images
 from batchflow_lite.errors import ItemError, check_names
-from batchflow_lite.images.applying import images_in, is_mask, shapes
 from batchflow_lite.images.color import ColorActions
 from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
 from batchflow_lite.images.geometric import GeometricActions
+from batchflow_lite.images.transform import images_in, is_mask, shapes
 from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.storage.files import atomic_write
 
@@ -46,7 +47,12 @@ class ImagesBatch(GeometricActions, ColorActions):
 
     @action(pure=True)
     def load(
-        self, src: Any = None, fmt: str | None = None, dst: Any = None, components: Any = None, **options: Any
+        self,
+        src: Source | FilesIndex = None,
+        fmt: str | None = None,
+        dst: Names = None,
+        components: Names = None,
+        **options: object,
     ) -> Self:
         """Read image files, or with any other source do as `Batch.load` does.
 
@@ -56,9 +62,12 @@ class ImagesBatch(GeometricActions, ColorActions):
             fmt: `'image'`.
             dst: The component to fill; by default `images`.
             components: The same as `dst`.
-            options: `shape`, rows and columns to resize to, which is faster than a `resize` afterwards; `mode`:
+            **options: `shape`, rows and columns to resize to, which is faster than a `resize` afterwards; `mode`:
                 `'rgb'`, `'grey'` or `'rgba'` for 8 bits a channel, or `'raw'`, a mask's default, for what is stored;
                 and `frame`, which one to take of an animation or a TIFF file of several pages.
+
+        Returns:
+            This batch.
         """
         is_folder = isinstance(src, FilesIndex) or (isinstance(src, str | os.PathLike) and Path(src).is_dir())
         if fmt != "image" and not (fmt is None and (src is None or is_folder)):
@@ -68,7 +77,7 @@ class ImagesBatch(GeometricActions, ColorActions):
             self._load_images(src, name, options.get("mode"), options.get("shape"), options.get("frame"))
         return self
 
-    def _load_images(self, src: Any, name: str, mode: str | None, shape: Any, frame: int | None) -> None:
+    def _load_images(self, src: Any, name: str, mode: Any, shape: Any, frame: Any) -> None:
         mode = {None: "raw" if is_mask(name) else "rgb", "gray": "grey", "l": "grey"}.get(mode and mode.lower(), mode)
         check_names("mode", [mode := str(mode).lower()], MODES)
         paths = self._find_files(src, name)
@@ -86,7 +95,9 @@ class ImagesBatch(GeometricActions, ColorActions):
             is_across = (abs(ratios) > _NEARLY_EQUAL) & (abs(ratios + other_ratios) < _NEARLY_EQUAL)
             if is_mask(name) != is_mask(other) and len(other_ratios) == len(ratios) and is_across.any():
                 row = int(is_across.argmax())
-                problem = f"has {paths[row]} lying across {other_paths[row]}. An EXIF tag may turn only one of them."
+                problem = (
+                    f"has {paths[row]} rotated relative to {other_paths[row]}. An EXIF tag may rotate only one of them."
+                )
                 raise ItemError(problem, row)
         self._loaded = {**self._loaded, name: (paths, ratios)}
 
@@ -107,8 +118,20 @@ class ImagesBatch(GeometricActions, ColorActions):
                 raise FileNotFoundError(f"{src} has {problem} for the id {each!r}.")
         return [paths[0] for paths in found]
 
-    def dump(self, dst: Any, fmt: str = "image", components: Any = "images", ext: str = "png") -> Self:
-        """Write a file for each image, named by its id, into the folder `dst`. Several components get a folder each."""
+    def dump(
+        self, dst: str | os.PathLike[str], fmt: str = "image", components: Names = "images", ext: str = "png"
+    ) -> Self:
+        """Write a file for each image, named by its id.
+
+        Args:
+            dst: The folder.
+            fmt: `'image'`.
+            components: What to write. Several components get a folder each.
+            ext: The files' extension, which chooses their format.
+
+        Returns:
+            This batch.
+        """
         check_names("format", [fmt], ["image"])
         names, suffix, index = as_names(components), f".{ext.lstrip('.').lower()}", index_of(self)
         written: Any = self._run.read(dst, "image names", lambda: _file_stems(index.root))
@@ -139,9 +162,24 @@ class ImagesBatch(GeometricActions, ColorActions):
 
     @action(pure=True)
     def to_array(
-        self, dtype: Any = np.float32, channels: str | None = "last", *, src: Any = "images", dst: Any = None
+        self,
+        dtype: np.typing.DTypeLike = np.float32,
+        channels: str | None = "last",
+        *,
+        src: Names = "images",
+        dst: Names = None,
     ) -> Self:
-        """Make one array of this type, with its channels `'last'` or `'first'`, or with `None` as they are."""
+        """Stack the images into one array.
+
+        Args:
+            dtype: Its type.
+            channels: Where the channels go: `'last'`, `'first'`, or `None` to leave them.
+            src: The component to convert, or several.
+            dst: Where the results go. By default, `src`.
+
+        Returns:
+            This batch.
+        """
         check_names("place of the channels", [channels], ["last", "first", None])
         for source, destination in zip(as_names(src), as_names(dst or src), strict=True):
             images = _uniform(self, source)
@@ -151,8 +189,17 @@ class ImagesBatch(GeometricActions, ColorActions):
         return self
 
     @action(pure=True)
-    def to_pil(self, mode: str | None = None, *, src: Any = "images", dst: Any = None) -> Self:
-        """Make Pillow images, for actions of your own. The built-in actions take them too, and give arrays."""
+    def to_pil(self, mode: str | None = None, *, src: Names = "images", dst: Names = None) -> Self:
+        """Make Pillow images, for actions of your own. The built-in actions take them too, and give arrays.
+
+        Args:
+            mode: A Pillow mode to convert to, such as `'RGB'`.
+            src: The component to convert, or several.
+            dst: Where the results go. By default, `src`.
+
+        Returns:
+            This batch.
+        """
         for source, destination in zip(as_names(src), as_names(dst or src), strict=True):
             images = [as_pillow(each) for each in images_in(self, source)]
             set_component(self, destination, as_objects([each.convert(mode) if mode else each for each in images]))
@@ -162,8 +209,25 @@ class ImagesBatch(GeometricActions, ColorActions):
     def _for_display(cls, rows: Mapping[str, Any]) -> Mapping[str, Any]:
         return {name: [_thumbnail(each) for each in values] for name, values in rows.items()}
 
-    def show(self, n: int = 16, *, src: str = "images", masks: str | None = "masks", titles: Any = None) -> Any:
-        """A figure of the first `n` images, with any masks over them. `titles` is a component or a list."""
+    def show(
+        self,
+        n: int = 16,
+        *,
+        src: str = "images",
+        masks: str | None = "masks",
+        titles: str | Sequence[object] | np.ndarray | None = None,
+    ) -> Any:
+        """Plot the first images.
+
+        Args:
+            n: How many.
+            src: The component with the images.
+            masks: The component with masks to draw over them, if the batch has it.
+            titles: A component or a list. By default, the labels or else the ids.
+
+        Returns:
+            A matplotlib figure.
+        """
         if titles is None:
             labels: Any = getattr(self, "labels", None)
             classes = getattr(self._run.dataset, "classes", None)

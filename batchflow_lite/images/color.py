@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from PIL import ImageFilter
@@ -11,13 +11,27 @@ from PIL import ImageFilter
 from batchflow_lite.data.actions import action
 from batchflow_lite.data.batch import Batch, random_of
 from batchflow_lite.data.items import call_for
+from batchflow_lite.data.types import Names
 from batchflow_lite.errors import check_names
 from batchflow_lite.images import photometry
-from batchflow_lite.images.applying import Part, apply, numbers, placer, shapes
 from batchflow_lite.images.files import as_pillow
+from batchflow_lite.images.transform import (
+    ImageGroup,
+    Numbers,
+    Origin,
+    Selection,
+    apply,
+    corner_sampler,
+    numbers,
+    shapes,
+)
 from batchflow_lite.parallel.ordering import wait_in_order
 from batchflow_lite.parallel.pools import map_items
 from batchflow_lite.samplers import Sampler
+
+#: Gives the operand for a group of images.
+_Values = Callable[[ImageGroup], Any]
+Noise = Numbers | Sampler | Callable[..., np.ndarray]
 
 
 class ColorActions(Batch):
@@ -25,181 +39,261 @@ class ColorActions(Batch):
 
     @action(pure=True)
     def multiply(
-        self,
-        multiplier: Any = 1.0,
-        clip: bool = False,
-        preserve_type: bool = False,
-        *,
-        src: Any = None,
-        dst: Any = None,
-        p: Any = None,
+        self, multiplier: Numbers = 1.0, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
     ) -> Self:
-        """Multiply, giving float32 unless `preserve_type`. `clip` keeps values between black and white."""
-        return self._combine(np.multiply, self._constant(multiplier, "multiplier"), clip, preserve_type, src, dst, p)
+        """Multiply the pixels' values.
+
+        Args:
+            multiplier: A number, or one for each channel.
+            clip: Keep values between black and white.
+            preserve_type: Keep the images' type. By default the result is float32.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+        return self._combine(np.multiply, self._constant(multiplier, "multiplier"), clip, preserve_type, on)
 
     @action(pure=True)
     def add(
-        self,
-        term: Any = 1.0,
-        clip: bool = False,
-        preserve_type: bool = False,
-        *,
-        src: Any = None,
-        dst: Any = None,
-        p: Any = None,
+        self, term: Numbers = 1.0, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
     ) -> Self:
-        """Add. The options are those of `multiply`."""
-        return self._combine(np.add, self._constant(term, "term"), clip, preserve_type, src, dst, p)
+        """Add to the pixels' values.
+
+        Args:
+            term: A number, or one for each channel.
+            clip: Keep values between black and white.
+            preserve_type: Keep the images' type. By default the result is float32.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+        return self._combine(np.add, self._constant(term, "term"), clip, preserve_type, on)
 
     @action(pure=True)
     def additive_noise(
-        self,
-        noise: Any,
-        clip: bool = False,
-        preserve_type: bool = False,
-        *,
-        src: Any = None,
-        dst: Any = None,
-        p: Any = None,
+        self, noise: Noise, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
     ) -> Self:
-        """Add noise: Gaussian with this standard deviation, from a `Sampler`, or from a function of `size`."""
-        return self._combine(np.add, self._noise(noise, 0), clip, preserve_type, src, dst, p)
+        """Add noise.
+
+        Args:
+            noise: The standard deviation of Gaussian noise, a `Sampler`, or a function of `size`.
+            clip: Keep values between black and white.
+            preserve_type: Keep the images' type. By default the result is float32.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+        return self._combine(np.add, self._noise(noise, 0), clip, preserve_type, on)
 
     @action(pure=True)
     def multiplicative_noise(
-        self,
-        noise: Any,
-        clip: bool = False,
-        preserve_type: bool = False,
-        *,
-        src: Any = None,
-        dst: Any = None,
-        p: Any = None,
+        self, noise: Noise, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
     ) -> Self:
-        """Multiply by noise, as for `additive_noise`. The Gaussian has a mean of 1."""
-        return self._combine(np.multiply, self._noise(noise, 1), clip, preserve_type, src, dst, p)
+        """Multiply by noise. The Gaussian has a mean of 1.
+
+        Args:
+            noise: The standard deviation of Gaussian noise, a `Sampler`, or a function of `size`.
+            clip: Keep values between black and white.
+            preserve_type: Keep the images' type. By default the result is float32.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+        return self._combine(np.multiply, self._noise(noise, 1), clip, preserve_type, on)
 
     @action(pure=True)
     def salt(
-        self, p_noise: Any = 0.015, color: Any = None, size: Any = 1, *, src: Any = None, dst: Any = None, p: Any = None
+        self, p_noise: Numbers = 0.015, color: Numbers | None = None, size: Numbers = 1, **on: Unpack[Selection]
     ) -> Self:
-        """Start a speck of `size` rows and columns, white by default, at each pixel with probability `p_noise`."""
+        """Scatter specks over the images.
+
+        Args:
+            p_noise: The probability that a speck starts at a pixel.
+            color: The specks' colour. By default, white.
+            size: A speck's rows and columns.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
         chances, speck = numbers(self, p_noise, "p_noise", 1), shapes(self, size, "size")
         paint = None if color is None else self._constant(color, "color")
 
-        def salted(part: Part) -> np.ndarray:
-            marks = random_of(self).random(part.images.shape[:3], np.float32) < chances[part.rows, :, None]
-            value = np.array(photometry.white_of(part.images)) if paint is None else paint(part)
-            marks = photometry.spread(marks, tuple(speck[part.rows[0]]))
-            return np.where(marks[..., None], photometry.as_type_of(part.images, value), part.images)
+        def salted(group: ImageGroup) -> np.ndarray:
+            marks = random_of(self).random(group.images.shape[:3], np.float32) < chances[group.rows, :, None]
+            value = np.array(photometry.white_of(group.images)) if paint is None else paint(group)
+            marks = photometry.spread(marks, tuple(speck[group.rows[0]]))
+            return np.where(marks[..., None], photometry.as_type_of(group.images, value), group.images)
 
-        return apply(self, salted, src, dst, p, item_by_item=bool((speck != speck[:1]).any()))
+        return apply(self, salted, on, item_by_item=bool((speck != speck[:1]).any()))
 
     @action(pure=True)
     def cutout(
-        self,
-        origin: Any = "random",
-        shape: Any = None,
-        color: Any = 0,
-        *,
-        src: Any = None,
-        dst: Any = None,
-        p: Any = None,
+        self, origin: Origin = "random", shape: Numbers | None = None, color: Numbers = 0, **on: Unpack[Selection]
     ) -> Self:
-        """Fill a box with a colour. `origin` and `shape` are those of `crop`."""
-        sizes, place, colours = (
-            shapes(self, shape, "shape")[:, ::-1],
-            placer(self, origin),
-            numbers(self, color, "color"),
-        )
+        """Fill a box with a colour.
 
-        def cut(part: Part) -> np.ndarray:
-            corners = place(part.rows, part.size - sizes[part.rows])
-            return photometry.fill_boxes(part.images, corners, sizes[part.rows], colours[part.rows])
+        Args:
+            origin: Where the box is, as for `crop`.
+            shape: Its rows and columns.
+            color: A number, or one for each channel.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
 
-        return apply(self, cut, src, dst, p)
+        Returns:
+            This batch.
+        """
+        sizes = shapes(self, shape, "shape")[:, ::-1]
+        place, colours = corner_sampler(self, origin), numbers(self, color, "color")
+
+        def cut(group: ImageGroup) -> np.ndarray:
+            corners = place(group.rows, group.size - sizes[group.rows])
+            return photometry.fill_boxes(group.images, corners, sizes[group.rows], colours[group.rows])
+
+        return apply(self, cut, on)
 
     @action(pure=True)
-    def clip(self, low: Any = 0, high: Any = 255, *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
-        """Keep values from `low` to `high`."""
-        least, most = self._constant(low, "low"), self._constant(high, "high")
-        return apply(self, lambda part: photometry.clip(part.images, least(part), most(part)), src, dst, p)
+    def clip(self, low: Numbers = 0, high: Numbers = 255, **on: Unpack[Selection]) -> Self:
+        """Limit the pixels' values.
+
+        Args:
+            low: The minimum.
+            high: The maximum.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+        lower, upper = self._constant(low, "low"), self._constant(high, "high")
+        return apply(self, lambda group: photometry.clip(group.images, lower(group), upper(group)), on)
 
     @action(pure=True)
-    def invert(self, channels: Any = "all", *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
-        """Make a negative of these channels; by default, of all but alpha."""
+    def invert(self, channels: str | int | list[int] = "all", **on: Unpack[Selection]) -> Self:
+        """Make a negative.
 
-        def inverted(part: Part) -> np.ndarray:
-            negative: np.ndarray = photometry.white_of(part.images) - part.images
-            count = part.images.shape[3]
+        Args:
+            channels: The channels to invert. `'all'` leaves out alpha.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+
+        def inverted(group: ImageGroup) -> np.ndarray:
+            negative: np.ndarray = photometry.white_of(group.images) - group.images
+            count = group.images.shape[3]
             chosen = range(count - (count in (2, 4))) if isinstance(channels, str) else np.arange(count)[channels,].flat
             kept = sorted(set(range(count)).difference(chosen))
-            negative[..., kept] = part.images[..., kept]
+            negative[..., kept] = group.images[..., kept]
             return negative
 
-        return apply(self, inverted, src, dst, p)
+        return apply(self, inverted, on)
 
     @action(pure=True)
-    def posterize(self, bits: Any = 4, *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
-        """Keep the highest bits of 8-bit images."""
+    def posterize(self, bits: Numbers = 4, **on: Unpack[Selection]) -> Self:
+        """Keep the highest bits of 8-bit images.
+
+        Args:
+            bits: How many, from 1 to 8.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
         counts = numbers(self, bits, "bits", 1).astype(int)
         if not ((counts >= 1) & (counts <= 8)).all():
             raise ValueError(f"Expected from 1 to 8 `bits`, found {bits!r}.")
         kept = (256 - 2 ** (8 - counts)).astype(np.uint8)[..., None, None]
-        return apply(self, lambda part: _eight_bits(part) & kept[part.rows], src, dst, p)
+        return apply(self, lambda group: _eight_bits(group) & kept[group.rows], on)
 
     @action(pure=True)
-    def enhance(
-        self, layout: str = "hcbs", factor: Any = 1, *, src: Any = None, dst: Any = None, p: Any = None
-    ) -> Self:
-        """Scale saturation (`h`), contrast (`c`), brightness (`b`) and sharpness (`s`), by a factor for each letter."""
+    def enhance(self, layout: str = "hcbs", factor: Numbers = 1, **on: Unpack[Selection]) -> Self:
+        """Scale saturation, contrast, brightness and sharpness.
+
+        Args:
+            layout: What to scale, in order: saturation (`h`), contrast (`c`), brightness (`b`) and sharpness (`s`).
+            factor: A factor, or one for each letter.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
         check_names("letter of the layout", layout, photometry.ENHANCEMENTS)
         factors = numbers(self, factor, "factor", len(layout))
-        return apply(self, lambda part: photometry.enhance(part.images, layout, factors[part.rows]), src, dst, p)
+        return apply(self, lambda group: photometry.enhance(group.images, layout, factors[group.rows]), on)
 
     @action(pure=True)
-    def pil_convert(self, mode: str = "L", *, src: Any = None, dst: Any = None, p: Any = None) -> Self:
-        """Convert 8-bit images to one of Pillow's modes, such as `'L'` for grey, `'RGB'` or `'HSV'`."""
-        return apply(self, lambda part: photometry.convert(_eight_bits(part), mode), src, dst, p)
+    def pil_convert(self, mode: str = "L", **on: Unpack[Selection]) -> Self:
+        """Convert 8-bit images to one of Pillow's modes.
+
+        Args:
+            mode: The mode, such as `'L'` for grey, `'RGB'` or `'HSV'`.
+            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+
+        Returns:
+            This batch.
+        """
+        return apply(self, lambda group: photometry.convert(_eight_bits(group), mode), on)
 
     @action(pure=True)
-    def filter(self, mode: str, *args: Any, src: Any = None, dst: Any = None, p: Any = None, **kwargs: Any) -> Self:
-        """Apply a filter of `PIL.ImageFilter` to 8-bit images, as in `filter('GaussianBlur', radius=2)`."""
+    def filter(
+        self, mode: str, *args: object, src: Names = None, dst: Names = None, p: Numbers | None = None, **kwargs: object
+    ) -> Self:
+        """Apply a filter of `PIL.ImageFilter` to 8-bit images, as in `filter('GaussianBlur', radius=2)`.
+
+        Args:
+            mode: The filter's name.
+            *args: Its arguments.
+            src: The component to filter, or several. By default, `images`.
+            dst: Where the results go. By default, `src`.
+            p: The probability that an item is changed.
+            **kwargs: The filter's keywords.
+
+        Returns:
+            This batch.
+        """
         check_names("filter", [mode], [name for name, each in vars(ImageFilter).items() if hasattr(each, "filter")])
 
-        def filtered(part: Part) -> np.ndarray:
-            calls = (call_for(row, (), {}, args, kwargs) for row in part.rows)
+        def filtered(group: ImageGroup) -> np.ndarray:
+            calls = (call_for(row, (), {}, args, kwargs) for row in group.rows)
             filters = (getattr(ImageFilter, mode)(*call.args, **call.kwargs) for call in calls)
-            results = map_items(_filter_one, list(zip(_eight_bits(part), filters, strict=True)), "threads", None)
-            return np.array(results).reshape(part.images.shape)
+            results = map_items(_filter_one, list(zip(_eight_bits(group), filters, strict=True)), "threads", None)
+            return np.array(results).reshape(group.images.shape)
 
-        return apply(self, filtered, src, dst, p)
+        return apply(self, filtered, {"src": src, "dst": dst, "p": p})
 
-    def _combine(self, operation: np.ufunc, values: Callable[[Part], Any], clip: bool, keep: bool, *where: Any) -> Self:
-        return apply(self, lambda part: photometry.arithmetic(operation, part.images, values(part), clip, keep), *where)
+    def _combine(self, operation: np.ufunc, values: _Values, clip: bool, keep: bool, on: Selection) -> Self:
+        return apply(self, lambda group: photometry.arithmetic(operation, group.images, values(group), clip, keep), on)
 
-    def _constant(self, value: Any, name: str) -> Callable[[Part], Any]:
+    def _constant(self, value: Any, name: str) -> Callable[[ImageGroup], Any]:
         values = numbers(self, value, name)
         if isinstance(value, int | float):
-            return lambda part: values[0, 0]  # which NumPy applies fastest
-        return lambda part: photometry.per_channel(values[part.rows], part.images)
+            return lambda group: values[0, 0]  # which NumPy applies fastest
+        return lambda group: photometry.per_channel(values[group.rows], group.images)
 
-    def _noise(self, noise: Any, mean: float) -> Callable[[Part], np.ndarray]:
+    def _noise(self, noise: Any, mean: float) -> Callable[[ImageGroup], np.ndarray]:
         random = random_of(self)
         if isinstance(noise, Sampler):
-            return lambda part: noise.draw(part.images.size, random).reshape(part.images.shape)
+            return lambda group: noise.draw(group.images.size, random).reshape(group.images.shape)
         if callable(noise):
             wait_in_order()  # it draws from a generator that all batches share
-            return lambda part: noise(size=part.images.shape)
+            return lambda group: noise(size=group.images.shape)
         deviations = self._constant(noise, "noise")
-        return lambda part: random.standard_normal(part.images.shape, np.float32) * np.float32(deviations(part)) + mean
+        return lambda group: (
+            random.standard_normal(group.images.shape, np.float32) * np.float32(deviations(group)) + mean
+        )
 
 
 def _filter_one(pair: tuple[np.ndarray, Any]) -> np.ndarray:
     return np.asarray(as_pillow(pair[0]).filter(pair[1]))
 
 
-def _eight_bits(part: Part) -> np.ndarray:
-    if part.images.dtype != np.uint8:
-        raise TypeError(f"This action needs 8-bit images, but found {part.images.dtype}. Put it before the conversion.")
-    return part.images
+def _eight_bits(group: ImageGroup) -> np.ndarray:
+    if group.images.dtype != np.uint8:
+        raise TypeError(
+            f"This action needs 8-bit images, but found {group.images.dtype}. Put it before the conversion."
+        )
+    return group.images

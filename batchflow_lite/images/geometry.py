@@ -111,8 +111,8 @@ def about(linear: np.ndarray, centres: np.ndarray, moved_to: np.ndarray) -> np.n
     return np.concatenate([linear, offsets[..., None]], 2)
 
 
-def turns(degrees: np.ndarray) -> np.ndarray:
-    """The 2 × 2 maps that turn a picture counterclockwise."""
+def rotations(degrees: np.ndarray) -> np.ndarray:
+    """The 2 × 2 matrices that rotate an image counterclockwise."""
     cosine, sine = np.cos(np.radians(degrees)).round(15), np.sin(np.radians(degrees)).round(15)
     return np.stack([cosine, sine, -sine, cosine], 1).reshape(-1, 2, 2)
 

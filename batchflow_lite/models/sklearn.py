@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.base import fetch_names, name_feeds
+from batchflow_lite.rows import Array
 
 _METHODS = {"predictions": "predict", "labels": "predict", "proba": "predict_proba", "decision": "decision_function"}
+
+
+#: Anything with the interface of scikit-learn, which is an optional dependency.
+Estimator = object
 
 
 class SklearnModel:
     """Trains a copy of an estimator with `partial_fit`, or predicts with one that is fitted already.
 
     Args:
-        config: The estimator, or a dict with `'estimator'` and, to train a classifier, its `'classes'`:
-            their number or their labels.
+        config: The estimator, or a dict with `'estimator'` and, to train a classifier, its `'classes'`: their number or
+            their labels.
     """
 
     _fed: list[tuple[str, ...]] = []  # noqa: RUF012  # it is replaced, never changed
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Estimator | Mapping[str, Any]) -> None:
         config = config if isinstance(config, Mapping) else {"estimator": config}
         check_names("model config key", config, ["estimator", "classes"])
         if not hasattr(config.get("estimator"), "get_params"):
@@ -50,18 +55,35 @@ class SklearnModel:
         return hasattr(self.estimator, "steps") or tags is None or bool(tags().input_tags.allow_nan)
 
     def reseed(self, seed: int) -> None:
-        """Give the estimator a seed, if it takes one and has none."""
+        """Give the estimator a seed, if it takes one and has none.
+
+        Args:
+            seed: Its `random_state`.
+        """
         if self.estimator.get_params().get("random_state", 0) is None:
             self.estimator.set_params(random_state=seed)
 
     def fingerprint(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint to be this model's."""
+        """Describe what must be the same for a checkpoint to be this model's.
+
+        Returns:
+            The estimator's class name and plain parameters.
+        """
         options = self.estimator.get_params(deep=False).items()
         plain = {name: value for name, value in options if isinstance(value, str | float | int | tuple)}
         return {"estimator": type(self.estimator).__name__, **plain, "random_state": None}
 
-    def train(self, *args: Any, fetches: Any = None, **feeds: Any) -> Any:
-        """Call `partial_fit` on one batch, and return the `fetches` for it afterwards."""
+    def train(self, *args: Array, fetches: str | Sequence[str] | None = None, **feeds: Array) -> Any:
+        """Call `partial_fit` on one batch.
+
+        Args:
+            *args: The inputs, and then any targets.
+            fetches: What to predict for the batch afterwards, as for `predict`.
+            **feeds: The same by name, and `sample_weight`.
+
+        Returns:
+            The fetched values, or `None`.
+        """
         if not hasattr(self.estimator, "partial_fit"):
             raise TypeError(
                 f"{type(self.estimator).__name__} has no partial_fit, so it cannot learn from batches. "
@@ -78,8 +100,17 @@ class SklearnModel:
         self.estimator.partial_fit(inputs, targets, **options)
         return None if fetches is None else self.predict(inputs, fetches=fetches)
 
-    def predict(self, *args: Any, fetches: Any = "predictions", **feeds: Any) -> Any:
-        """Return `'predictions'` (or `'labels'`), `'proba'` or `'decision'`, or a list of them."""
+    def predict(self, *args: Array, fetches: str | Sequence[str] = "predictions", **feeds: Array) -> Any:
+        """Predict for one batch.
+
+        Args:
+            *args: The inputs, and then any targets.
+            fetches: `'predictions'` (or `'labels'`), `'proba'` or `'decision'`, or a list of them.
+            **feeds: The same by name, and `sample_weight`.
+
+        Returns:
+            An array, or a list with one for each name.
+        """
         check_names("fetch", fetch_names(fetches), _METHODS)
         inputs = _read_feeds(args, feeds)[0]
         values = [getattr(self.estimator, _METHODS[name])(inputs) for name in fetch_names(fetches)]

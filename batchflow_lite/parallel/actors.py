@@ -32,7 +32,7 @@ class ActorWorker(RemoteWorker):
     _handle: Any
 
     @staticmethod
-    def most() -> int:
+    def max_workers() -> int:
         return cluster.count_cpus()
 
     @staticmethod

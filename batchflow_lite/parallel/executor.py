@@ -35,7 +35,7 @@ class Worker:
         self.time_limit = time_limit
 
     @staticmethod
-    def most() -> int:
+    def max_workers() -> int:
         """How many such workers can be busy at once."""
         return sys.maxsize
 
@@ -51,12 +51,12 @@ class Worker:
         """End for good, from any thread."""
 
 
-class _Dropped(BaseException):
-    """Ends a call whose turn will never come. Users' `except Exception` lets it through."""
+class _Cancelled(BaseException):
+    """Ends a call whose result is no longer wanted. Users' `except Exception` lets it through."""
 
 
 class Task(Future[Any]):
-    """One call. Its *turn* comes when the caller asks for its result, and so does nothing else."""
+    """One call. It touches shared state only while the caller waits for its result."""
 
     def __init__(self, prepared: Any, args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ class Task(Future[Any]):
             self._callers_gate()
         self._has_used_shared_state = True
         if self._is_dropped:
-            raise _Dropped
+            raise _Cancelled
 
 
 class Executor:
@@ -113,7 +113,7 @@ class Executor:
         #: Ends the workers. Tasks that are still out must be dropped first.
         self.close = weakref.finalize(self, _stop_workers, pool, self._tasks)
         for worker in pool:
-            # Not ThreadPoolExecutor, which joins its threads at exit: one may be waiting for a turn.
+            # Not ThreadPoolExecutor, which joins its threads at exit: one may be blocked on shared state.
             threading.Thread(target=_work, args=(worker, self._tasks), name="batchflow_lite", daemon=True).start()
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Task:
@@ -131,7 +131,7 @@ class Executor:
 
 def max_workers(target: str) -> int:
     """How many workers of this kind can be busy at once."""
-    return _worker_class(read_target(target)).most()
+    return _worker_class(read_target(target)).max_workers()
 
 
 def _worker_class(target: str) -> type[Worker]:

@@ -119,7 +119,7 @@ def _callers_class(key: int) -> type:
 
 
 def _reduce_error(error: BaseException) -> Any:
-    """An error with its cause and its traceback's text, even if its class's arguments are not its `args`."""
+    """An error with its cause and its formatted traceback, even if its class's arguments are not its `args`."""
     try:
         is_plain = copy.copy(error).args == error.args
     except TypeError:

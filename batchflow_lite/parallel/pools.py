@@ -12,7 +12,7 @@ from batchflow_lite.parallel.executor import Executor, count_cores
 #: More pieces than workers, so that one slow item does not leave the others idle.
 _PIECES_PER_WORKER = 4
 
-# A caller has its executor to itself. In a shared one, work that waits for its turn could block the work before it.
+# A caller has its executor to itself. In a shared one, a task waiting for shared state could block earlier ones.
 _idle: defaultdict[tuple[str, int], list[Executor]] = defaultdict(list)
 
 

@@ -29,7 +29,7 @@ from batchflow_lite.parallel.remote import RemoteWorker, SharedFunction
 
 class ProcessWorker(RemoteWorker):
     @staticmethod
-    def most() -> int:
+    def max_workers() -> int:
         return count_cores()
 
     @staticmethod

@@ -21,18 +21,32 @@ class Domain:
 
     A list, tuple, range or array gives the values of a key, and anything else is its one value. A `Sampler` needs
     `draw`. Keys such as `'optimizer/rate'` go in a dict. `a + b` has the configs of both, and `a * b` every pair.
+
+    Args:
+        options: The values of each key.
+        **more: The same, as keywords.
+
+    Examples:
+        >>> from batchflow_lite.research import Domain
+        >>> len(Domain(units=[8, 16], rate=[0.01, 0.1]))
+        4
     """
 
-    def __init__(self, options: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+    def __init__(self, options: Mapping[str, Any] | None = None, /, **more: object) -> None:
         given = Config(options, **more).flatten()
         self._options = {key: _values_of(key, each) for key, each in given.items()}
         #: For a domain that was made from others, its configs with flat keys.
         self._configs: list[dict[str, Any]] | None = None
 
     def draw(self, count: int, seed: int = 0) -> Domain:
-        """A random search: `count` configs, each with a draw from every sampler and a choice from every list.
+        """Make a random search: each config has a draw from every sampler and a choice from every list.
 
-        A larger count gives the same first configs, so a sweep can be extended.
+        Args:
+            count: The number of configs. A larger count gives the same first configs, so a sweep can be extended.
+            seed: The seed of the draws.
+
+        Returns:
+            A new domain.
         """
         _check_count(count)
         if self._configs is not None:
@@ -44,7 +58,14 @@ class Domain:
         )
 
     def repeat(self, times: int) -> Domain:
-        """Each config so many times, told apart by the key `repeat`, and so by their seeds."""
+        """Repeat each config. The copies differ in the key `repeat`, and so in their seeds.
+
+        Args:
+            times: The number of copies.
+
+        Returns:
+            A new domain.
+        """
         return self * Domain(repeat=range(times))
 
     def __add__(self, other: Domain) -> Domain:

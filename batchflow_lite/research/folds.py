@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Unpack
@@ -12,6 +12,7 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.data.types import Labels
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.pipeline.core import State, state_of
@@ -25,20 +26,22 @@ from batchflow_lite.research.table import as_frame
 from batchflow_lite.research.trials import run_trials
 from batchflow_lite.rng import derive_seed
 
+Metric = str | Callable[..., float]
+
 
 def cross_validate(
     template: Pipeline,
     dataset: Dataset,
-    metrics: Any = "loss",
+    metrics: Metric | Sequence[Metric] = "loss",
     *,
     n_splits: int = 5,
-    stratify: Any = None,
-    groups: Any = None,
+    stratify: Labels = None,
+    groups: Labels = None,
     prepare: Pipeline | None = None,
     workers: int | None = None,
     **options: Unpack[RunOptions],
 ) -> Any:
-    """Train a template's model afresh on each fold, and score it on the rest. Return a DataFrame with a row for each.
+    """Train a template's model from scratch on each fold, and score it on the held-out items.
 
     Steps such as `standardize` are fitted on each fold's training part alone. The dataset is not changed.
 
@@ -46,12 +49,25 @@ def cross_validate(
         template: A pipeline that trains one dynamic model.
         dataset: The items to split.
         metrics: What `validate_model` takes as its `metric`, or a list of them.
-        n_splits: With `stratify` and `groups`, as for `cv_split`.
+        n_splits: The number of folds.
         stratify: A class for each item.
         groups: A group for each item.
         prepare: The steps for the items that are scored. By default, the template's own before `train_model`.
         workers: How many folds run at once, in processes or with `target='ray'`.
-        options: Those of `run`. They shuffle, with the seed 0, unless told otherwise.
+        **options: Those of `run`. They shuffle, with the seed 0, unless told otherwise.
+
+    Returns:
+        A pandas DataFrame with a row for each fold and a column for each metric.
+
+    Examples:
+        >>> from sklearn.linear_model import SGDClassifier
+        >>> from batchflow_lite.models import SklearnModel
+        >>> from batchflow_lite.research import cross_validate
+        >>> dataset = Dataset.from_arrays(x=np.tile([[-1.0], [1.0]], (6, 1)), y=[0, 1] * 6)
+        >>> config = {"estimator": SGDClassifier(), "classes": 2}
+        >>> template = Pipeline().init_model("m", SklearnModel, config=config).train_model("m", B.x, B.y)
+        >>> cross_validate(template, dataset, "accuracy", n_splits=3, batch_size=4, n_epochs=5).shape
+        (3, 1)
     """
     state = state_of(template << {})
     steps = training_steps(state.plan)
@@ -59,9 +75,8 @@ def cross_validate(
     if len(names) != 1:
         raise ValueError(f"Expected a template that trains one model, found {len(names)}.")
     declaration = state.models.declarations.get(name := names.pop())
-    if not isinstance(declaration, LoadModel) and not (
-        isinstance(declaration, InitModel) and declaration.mode == "dynamic"
-    ):
+    is_dynamic = isinstance(declaration, InitModel) and declaration.mode == "dynamic"
+    if not (is_dynamic or isinstance(declaration, LoadModel)):
         raise ValueError(
             f"Each fold needs a model of its own, or it would know its test items. Make {name!r} 'dynamic'."
         )
@@ -95,9 +110,9 @@ def _refuse_validation_on(dataset: Dataset, state: State) -> None:
     for each in state.plan.validations:
         source = state.evaluate(each.pipeline)
         index = getattr(getattr(source, "dataset", source), "index", None)
-        has_a_say = each.restore_best or each.patience is not None
+        selects_weights = each.restore_best or each.patience is not None
         is_related = getattr(index, "root", None) is dataset.index.root
-        if has_a_say and is_related and np.isin(index.positions, dataset.index.positions).any():  # type: ignore[union-attr]
+        if selects_weights and is_related and np.isin(index.positions, dataset.index.positions).any():  # type: ignore[union-attr]
             raise ValueError(
                 "The template's validate_model would choose weights by items that the folds are scored on. "
                 "Validate on other items, such as `dataset.validation`, and cross-validate `dataset.train`."
@@ -125,9 +140,8 @@ def _score_fold(
     fold = folds.cv(config["fold"])
     training, held_out = (_fitted(each, fold.train) for each in (template, prepare << template.config))
     training <<= fold.train
-    scorers = {
-        column: Scorer(state_of(training), name, held_out << fold.test, each) for column, each in metrics.items()
-    }
+    state = state_of(training)
+    scorers = {column: Scorer(state, name, held_out << fold.test, each) for column, each in metrics.items()}
     has_own_seed = not isinstance(options["shuffle"], bool)
     model = training.run(**options, seed=None if has_own_seed else config["seed"]).m(name)
     weights = model.trained_variables() if isinstance(model, FusableModel) else []
@@ -141,8 +155,5 @@ def _score_fold(
 
 
 def _fitted(pipeline: Pipeline, dataset: Dataset) -> Pipeline:
-    return (
-        pipeline.fit(dataset)
-        if any(isinstance(step, FittedStep) for step in state_of(pipeline).plan.walk())
-        else pipeline
-    )
+    needs_fitting = any(isinstance(step, FittedStep) for step in state_of(pipeline).plan.walk())
+    return pipeline.fit(dataset) if needs_fitting else pipeline

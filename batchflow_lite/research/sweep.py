@@ -34,7 +34,7 @@ _REPEATS = ("fold", "repeat", "seed")
 
 
 class _Record(NamedTuple):
-    #: As text, for a reader of the file.
+    #: As JSON, for a reader of the file.
     config: str
     #: The fingerprint of the trial function, or the `version` that stood for it.
     function: str
@@ -55,6 +55,11 @@ class Research:
         path: A folder for the results. With one, a later run skips the trials that have succeeded.
         seed: With each config, it gives that trial's `config['seed']`, unless the config has one.
         version: A name for the trial's code, in place of its fingerprint. Keep it to keep the results after an edit.
+
+    Examples:
+        >>> from batchflow_lite.research import Domain, Research
+        >>> Research(lambda config: {"area": config["side"] ** 2}, Domain(side=[2, 3])).run()["area"].tolist()
+        [4, 9]
     """
 
     def __init__(
@@ -84,13 +89,16 @@ class Research:
         time_limit: float | None = None,
         bar: bool = False,
     ) -> Any:
-        """Run the trials that have not succeeded yet, and return `results`. Failures are recorded, with one warning.
+        """Run the trials that have not succeeded yet. Failures are recorded, with one warning.
 
         Args:
             workers: How many trials run at once. With a `target`, the default is one for each core.
             target: `'serial'`, `'processes'` or `'ray'`. The default is the first, or with `workers` the second.
             time_limit: The seconds after which a trial is stopped.
             bar: Show a progress bar.
+
+        Returns:
+            The DataFrame `results`.
         """
         code = Fingerprint(self.trial if self.version is None else None)
         function = code.digest if self.version is None else str(self.version)
@@ -136,9 +144,15 @@ class Research:
         return {row: each.traceback for row, (_, each) in self._ended().items() if each.traceback}
 
     def plot(self, y: str | None = None, x: str | None = None, by: str | None = None) -> Any:
-        """A figure of a result against one key of the config, with a line of means for each value of another.
+        """Plot a result against a key of the config.
 
-        By default they are the first result, and the first two keys that vary, other than `fold` and `repeat`.
+        Args:
+            y: The result. By default, the first.
+            x: The key. By default, the first that varies, other than `fold` and `repeat`.
+            by: Another key, with a line of means for each of its values. By default, the next that varies.
+
+        Returns:
+            A matplotlib figure.
         """
         table = self.results
         table = table[table.error.isna()]
@@ -152,9 +166,8 @@ class Research:
         by = by or next((key for key in varying if table[key].astype(str).nunique() <= 8), None)
         y = y or next(scores)
         groups = [("", table)] if by is None else table.groupby(table[by].astype(str), sort=False)
-        return plot_trials(
-            {f"{by} = {name}" if by else y: (list(part[x]), list(part[y])) for name, part in groups}, x, y
-        )
+        lines = {f"{by} = {name}" if by else y: (list(part[x]), list(part[y])) for name, part in groups}
+        return plot_trials(lines, x, y)
 
     def __repr__(self) -> str:
         ended, failed = len(self._ended()), len(self.failures)
@@ -208,7 +221,7 @@ class Research:
 
 
 def describe_config(config: Mapping[str, Any]) -> str:
-    """A config as text, whatever the order of its keys."""
+    """A config as JSON, whatever the order of its keys."""
 
     def name(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -219,7 +232,7 @@ def describe_config(config: Mapping[str, Any]) -> str:
             return f"{value.__qualname__} {fingerprint(value) if is_user_code(value) else ''}"
         raise TypeError(
             f"A config cannot hold {type(value).__name__} objects, which a later run could not recognise. "
-            "Use numbers, text, lists, functions or classes, and make the object in the trial."
+            "Use numbers, strings, lists, functions or classes, and make the object in the trial."
         )
 
     return json.dumps(dict(config), default=name, sort_keys=True)

@@ -108,4 +108,4 @@ def _plain(name: str, value: Any) -> Any:
         return array if array.ndim else array.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    raise TypeError(f"Results are numbers, text, lists and arrays, but {name!r} holds a {type(value).__name__}.")
+    raise TypeError(f"Results are numbers, strings, lists and arrays, but {name!r} holds a {type(value).__name__}.")

@@ -55,7 +55,7 @@ def _bounded(value: Any) -> Any:
         if isinstance(part, Mapping):
             return {convert(key): convert(each) for key, each in part.items()}
         if not isinstance(part, Iterable):
-            raise SecurityError("its value is not a number, a text, a list or a mapping")
+            raise SecurityError("its value is not a number, a string, a list or a mapping")
         return [convert(each) for each in part]  # an undefined value raises its own error here
 
     return convert(value)
@@ -98,7 +98,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         left, right = _bounded(left), _bounded(right)
         if operator == "%" and isinstance(left, str):
-            raise SecurityError("text cannot be formatted with %; join it with ~")
+            raise SecurityError("a string cannot be formatted with %; join it with ~")
         if operator == "**" and isinstance(right, int):
             _bounded(range(min(abs(right), MAX_BITS + 1) * MAX_SIZE // (MAX_BITS + 1)))
         for sequence, times in ((left, right), (right, left)):
@@ -127,7 +127,7 @@ class _Lazy(Mapping[str, Any]):
 
 
 class Resolver:
-    """Works out the expressions of one job. They see its settings, its sections, and any local names."""
+    """Evaluates the expressions of one job. They see its settings, its sections, and any local names."""
 
     def __init__(self, document: Node, reader: Reader) -> None:
         self._sandbox = _Sandbox()

@@ -94,7 +94,7 @@ class Graph:
                 f"Loops and templates are nested more than {MAX_NESTING} deep. Does a template use itself?"
             )
         if self._containers > MAX_CONTAINERS or len(self._named) > MAX_LAYERS:
-            raise node.error(f"The model has more than {MAX_LAYERS:,} layers, or {MAX_CONTAINERS:,} turns of loops.")
+            raise node.error(f"The model has more than {MAX_LAYERS:,} layers, or {MAX_CONTAINERS:,} loop iterations.")
 
     def _add(self, entry: Node, local: Mapping[str, Any], frozen: bool, depth: int) -> None:
         self._count(entry, depth)
@@ -103,7 +103,7 @@ class Graph:
         if "when" in given and not self._resolver.resolve(given["when"], local).is_true():
             return
         common = self._resolver.resolve(entry._replace(value=given), local)
-        frozen, name, count = common.get("freeze").flag(frozen), common.get("name").text(None), len(self.layers)
+        frozen, name, count = common.get("freeze").flag(frozen), common.get("name").string(None), len(self.layers)
         if common.get("inputs").value is not None:
             self._latest = [self._known(each) for each in common.get("inputs").items()]
 
@@ -122,15 +122,15 @@ class Graph:
         if len(self.layers) > count:
             last = self.layers[-1]
             last.is_sink |= common.get("sink").flag(False) or kind == "output"
-            self._marks["tags"].update({each.text(): last.name for each in common.get("tag").items()})
+            self._marks["tags"].update({each.string(): last.name for each in common.get("tag").items()})
             for each in common.get("oldest").items():
-                self._marks["oldest"].setdefault(each.text(), last.name)
+                self._marks["oldest"].setdefault(each.string(), last.name)
 
     def _add_layer(self, kind: str, args: Node, name: str | None, common: Node, frozen: bool) -> None:
         if kind in ("input", "output") and not isinstance(args.value, dict | None):
-            if name not in (None, args.text()):
-                raise args.error(f"This {kind} has two names, {args.text()!r} and {name!r}.")
-            name, args = args.text(), args._replace(value=None)
+            if name not in (None, args.string()):
+                raise args.error(f"This {kind} has two names, {args.string()!r} and {name!r}.")
+            name, args = args.string(), args._replace(value=None)
         if kind == "input" and (name is None or common.get("inputs").value is not None):
             raise args.error("An input needs the name of its data, and takes no 'inputs'.")
         options = LAYERS[kind](args)
@@ -180,11 +180,11 @@ class Graph:
             if kind == "for":
                 args = args.with_keys("range", "with_index", "iterate")
                 values: Any = range(resolved(args.get("range")).integer(least=0, most=MAX_LAYERS))
-                variable = resolved(args.get("with_index")).text("index")
+                variable = resolved(args.get("with_index")).string("index")
             else:
                 args = args.with_keys("items", "loop_var", "iterate")
                 values = resolved(args.get("items")).plain(reads_flags=True)
-                variable = resolved(args.get("loop_var")).text("item")
+                variable = resolved(args.get("loop_var")).string("item")
                 if not isinstance(values, list | dict):
                     raise args.get("items").expected("a list")
             if args.get("iterate").value is None:
@@ -206,8 +206,8 @@ class Graph:
         self._named[layer.name], self._latest = layer, [layer.name]
 
     def _known(self, name: Node) -> str:
-        name.check_name("earlier layer", name.text(), self._named)
-        return str(name.text())
+        name.check_name("earlier layer", name.string(), self._named)
+        return str(name.string())
 
     def _new_name(self, kind: str) -> str:
         self._counts[kind] += 1

@@ -136,24 +136,18 @@ def _plot(args: Node) -> Hook:
 def _lines(log: Log, kind: str) -> tuple[dict[str, tuple[Any, Any]], str, str]:
     batches, seconds = log.column("training_batches"), log.column("training_seconds")
     if kind == "throughput_per_time":
-        return (
-            {"training": (seconds, np.diff(batches, prepend=0) / np.diff(seconds, prepend=0))},
-            "seconds",
-            "batches a second",
-        )
+        speed = np.diff(batches, prepend=0) / np.diff(seconds, prepend=0)
+        return {"training": (seconds, speed)}, "seconds", "batches a second"
     places = batches if kind == "loss_per_batch" else seconds
     lines = {part: (places, log.column(f"{part}_loss_total")) for part in ("training", "validation")}
-    return (
-        {part: line for part, line in lines.items() if np.isfinite(line[1]).any()},
-        "batch" if places is batches else "seconds",
-        "loss",
-    )
+    finite = {part: line for part, line in lines.items() if np.isfinite(line[1]).any()}
+    return finite, "batch" if places is batches else "seconds", "loss"
 
 
 def _python(args: Node, is_training: bool) -> Hook:
     parameters = args.plain() if isinstance(args.value, dict) else {}
     named = args.get("function") if isinstance(args.value, dict) else args
-    source, _, name = named.text().rpartition(":")
+    source, _, name = named.string().rpartition(":")
     parameters.pop("function", None)
     if not source or not name.isidentifier():
         raise named.expected("a function such as hooks.py:report or package.module:report")
@@ -161,12 +155,9 @@ def _python(args: Node, is_training: bool) -> Hook:
     def prepare() -> Callable[[Any], Any]:
         folder = Path(args.file).parent
         sys.path.append(str(folder))  # as for a script, so that the hook can import its neighbours
-        with named.blamed(OSError, ImportError, SyntaxError):
-            names = (
-                runpy.run_path(str(folder / source))
-                if source.endswith(".py")
-                else vars(importlib.import_module(source))
-            )
+        with named.reporting(OSError, ImportError, SyntaxError):
+            is_file = source.endswith(".py")
+            names = runpy.run_path(str(folder / source)) if is_file else vars(importlib.import_module(source))
         named.check_name("function", name, [key for key, each in names.items() if callable(each)])
 
         def function(*given: Any) -> Any:

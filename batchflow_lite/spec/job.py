@@ -6,7 +6,7 @@ import functools
 import io
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +73,21 @@ class Job:
     # The commands
 
     def train(self) -> dict[str, np.ndarray]:
-        """Train as the file says, going on from its weights and log. Return the losses of all epochs so far."""
+        """Train as the file says, resuming from its weights and log.
+
+        Returns:
+            The losses of all epochs so far, by column of the log.
+        """
         from batchflow_lite.spec.training import Training
 
         return Training(self).run()
 
     def test(self) -> dict[str, float]:
-        """The loss on the `test` data: its `'total'`, and that of each output."""
+        """Compute the loss on the `test` data.
+
+        Returns:
+            The `'total'` loss, and that of each output.
+        """
         hooks, pipelines = self.hooks("test"), self.pipelines("test")
         scores: dict[str, float] = {}
         for name, pipeline in pipelines.items():
@@ -89,7 +97,11 @@ class Job:
         return scores
 
     def evaluate(self) -> dict[str, Any]:
-        """The `'result'` for the `evaluate` data, in its order, and any `'truth'`, after the hooks."""
+        """Predict for the `evaluate` data, and run the hooks.
+
+        Returns:
+            The `'result'`, in the order of the data, and any `'truth'`.
+        """
         hooks, pipeline = self.hooks("evaluate"), self.pipeline("evaluate")
         results = self._results(pipeline, "Evaluating")
         for hook in hooks:
@@ -100,7 +112,11 @@ class Job:
         return {"result": results[0]} if results[1] is None else {"truth": results[1], "result": results[0]}
 
     def summary(self) -> str:
-        """The model's layers, with their shapes and numbers of weights."""
+        """Describe the model.
+
+        Returns:
+            A table of its layers, with their shapes and numbers of weights.
+        """
         if not all(each.options["shape"] for each in self.graph.layers if each.kind == "input"):
             for name in self.sections:
                 self.datasets(name)
@@ -109,7 +125,11 @@ class Job:
         return "\n".join(lines)
 
     def dump(self) -> str:
-        """The file as YAML, with its includes, expressions, templates and loops written out."""
+        """Expand the file's includes, expressions, templates and loops.
+
+        Returns:
+            The file as YAML.
+        """
         yaml, text = YAML(typ="safe", pure=True), io.StringIO()
         yaml.representer.sort_base_mapping_type_on_output = False
         yaml.dump({"model": [each.written() for each in self.graph.layers], **self.document.plain()}, text)
@@ -122,11 +142,24 @@ class Job:
 
         Its model is called `'model'`. That of `'evaluate'` stores a dict of outputs in the component `result`.
         The others append each batch's losses to the variable `losses`: the total, and then each output's.
+
+        Args:
+            section: `'train'`, `'validate'`, `'test'` or `'evaluate'`.
+
+        Returns:
+            The pipeline for the section's first set of data.
         """
         return next(iter(self.pipelines(section).values()))
 
     def pipelines(self, section: str) -> dict[str, Pipeline]:
-        """`pipeline` for each of a section's sets of data."""
+        """Make a `pipeline` for each of a section's sets of data.
+
+        Args:
+            section: `'train'`, `'validate'`, `'test'` or `'evaluate'`.
+
+        Returns:
+            The pipelines, by the names of the sets.
+        """
         own = self.section(section)
         node = own.weights.get("initial")
         if node is None and section in ("test", "evaluate"):
@@ -135,7 +168,7 @@ class Job:
             raise node.error(f"There are no weights at {node.path()}.{' Train first.' * (section != 'train')}")
         saved = None
         if node is not None and node.path().exists():
-            with node.blamed(OSError, ValueError):
+            with node.reporting(OSError, ValueError):
                 saved = Weights.read(node.path())
         datasets = self.datasets(section)
         if node is not None:
@@ -181,9 +214,8 @@ class Job:
 
     def scoring(self, section: str) -> Pipeline:
         """A pipeline for the losses on a section's first data, with the weights as they are."""
-        return self._bind(
-            "test", next(iter(self.datasets(section).values())), self.sections[section].provider.batch_size
-        )
+        dataset = next(iter(self.datasets(section).values()))
+        return self._bind("test", dataset, self.sections[section].provider.batch_size)
 
     def score(self, pipeline: Pipeline, title: str | None, **options: Any) -> dict[str, float]:
         """Run a pipeline that stores `losses` for one epoch, and give their means over its items."""
@@ -197,9 +229,8 @@ class Job:
         if hooks:
             assert pipeline.dataset is not None
             size = self.sections[section].provider.batch_size
-            results = self._results(
-                self._bind("evaluate", pipeline.dataset.create_subset(pipeline.indices[:size]), size), None
-            )
+            first = pipeline.dataset.create_subset(pipeline.indices[:size])
+            results = self._results(self._bind("evaluate", first, size), None)
             for hook in hooks:
                 results = hook(results)
 
@@ -235,12 +266,10 @@ class Job:
 
     def _results(self, pipeline: Pipeline, title: str | None) -> Results:
         assert pipeline.dataset is not None
-        dataset = pipeline.dataset
+        columns, positions = pipeline.dataset.columns, pipeline.dataset.index.positions
         with self.report.following(pipeline, title, None):
             result = pipeline.collect({name: B.result[name] for name in self.graph.outputs})
-        truth = {
-            name: dataset.columns[name].take(dataset.index.positions) for name in result if name in dataset.columns
-        }
+        truth = {name: columns[name].take(positions) for name in result if name in columns}
         return result, truth or None
 
     def _shape_of(self, layer: Any) -> tuple[int | None, ...]:
@@ -250,9 +279,7 @@ class Job:
             raise layer.node.error(f"The input {layer.name!r} needs a `shape`, or a section with data to take it from.")
         if found is None or stated is None:
             return tuple(found or stated)
-        if len(stated) != len(found) or any(
-            size not in (None, other) for size, other in zip(stated, found, strict=True)
-        ):
+        if not _fits(stated, found):
             raise layer.node.error(f"The input {layer.name!r} has the shape {stated}, but its data has {list(found)}.")
         return found
 
@@ -265,9 +292,7 @@ class Job:
                 raise node.error(f"The output {name!r} has the shape {made}, but its data has {found}.")
         for name, tensor in self.model.model.input.items():
             found = dataset.columns[name].values.shape[1:]
-            if len(found) != len(tensor.shape) - 1 or any(
-                size not in (None, other) for size, other in zip(tensor.shape[1:], found, strict=True)
-            ):
+            if not _fits(tensor.shape[1:], found):
                 raise node.error(f"The model takes {name!r} of shape {tensor.shape[1:]}, but this data has {found}.")
 
     def _default_weights(self, section: Section) -> Node:
@@ -290,6 +315,10 @@ class Job:
             self.report.say(f"The model has changed since the weights at {node.path()} were saved, though they fit.")
         but = f", but for these layers, which differ: {listed}" if misfits else ""
         self.report.say(f"Loaded the weights at {node.path()}, from epoch {saved.epoch}{but}.")
+
+
+def _fits(stated: Sequence[int | None], found: Sequence[int]) -> bool:
+    return len(stated) == len(found) and all(size in (None, other) for size, other in zip(stated, found, strict=True))
 
 
 def _arrange(arrays: Mapping[str, np.ndarray], section: Section, name: str) -> Dataset:

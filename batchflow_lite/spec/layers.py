@@ -152,5 +152,5 @@ LAYERS: dict[str, Callable[[Node], Options]] = {
     "squeeze": _dimension,
     "transpose": _transpose,
     "repeat": lambda args: {"count": _size(args.with_keys("count", short="count").get("count"))},
-    "reuse": lambda args: {"target": args.with_keys("target", short="target").get("target").text()},
+    "reuse": lambda args: {"target": args.with_keys("target", short="target").get("target").string()},
 }

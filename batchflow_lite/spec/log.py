@@ -19,7 +19,15 @@ _MAIN = "training_loss_total"
 
 
 def load_column(path: str | os.PathLike[str], column: str) -> np.ndarray:
-    """One column of a log, such as `'training_loss_total'`, with a value for each epoch."""
+    """Read one column of a training log.
+
+    Args:
+        path: The log's folder.
+        column: A name such as `'training_loss_total'`.
+
+    Returns:
+        A value for each epoch.
+    """
     folder = Path(path).expanduser()
     if not (folder / _file_name(column)).is_file():
         known = [each.name for each in folder.iterdir() if not each.name.startswith(".")]

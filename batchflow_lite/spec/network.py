@@ -38,7 +38,7 @@ def make_model(graph: Graph, shapes: Mapping[str, Shape], config: Mapping[str, A
 class _Builder:
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self._shapes = shapes
-        #: For each of Kur's layers, the Keras layers or operations that it applies in turn.
+        #: For each of Kur's layers, the Keras layers or operations that it applies in order.
         self._made: dict[str, list[Any]] = {}
         self._weights = 0
 

@@ -27,7 +27,7 @@ REFUSED = {
 
 
 class Word(str):
-    """Text that was written without quotes. To an expression, `yes` and `no` in this form are true and false."""
+    """A string that was written without quotes. To an expression, `yes` and `no` in this form are true and false."""
 
 
 class Node(NamedTuple):
@@ -48,7 +48,7 @@ class Node(NamedTuple):
         return self.error(f"Expected {what} for {self.key}, found {shown}.")
 
     @contextmanager
-    def blamed(self, *kinds: type[Exception]) -> Iterator[None]:
+    def reporting(self, *kinds: type[Exception]) -> Iterator[None]:
         """Give errors of these kinds this file and line."""
         try:
             yield
@@ -115,7 +115,7 @@ class Node(NamedTuple):
             return []
         return [each._replace(key=self.key) for each in self.value] if isinstance(self.value, list) else [self]
 
-    def text(self, default: Any = _REQUIRED) -> Any:
+    def string(self, default: Any = _REQUIRED) -> Any:
         if self.value is None and default is not _REQUIRED:
             return default
         if type(self.value) not in (str, Word, int, float) or self.value == "":
@@ -123,13 +123,13 @@ class Node(NamedTuple):
         return str(self.value)
 
     def path(self, default: Any = _REQUIRED) -> Any:
-        text = self.text(default)
+        text = self.string(default)
         return text and Path(os.path.expanduser(os.path.expandvars(text)))  # noqa: PTH111  # which never raises
 
     def choice(self, known: Collection[str], default: Any = _REQUIRED) -> Any:
         if self.value is None and default is not _REQUIRED:
             return default
-        name = self.text().strip().lower()
+        name = self.string().strip().lower()
         self.check_name(f"value of {self.key}:", name, known)
         return name
 

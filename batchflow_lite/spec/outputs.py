@@ -25,7 +25,7 @@ class Outputs:
 
     def check(self, node: Node, path: Path, is_ours: Callable[[Path], bool]) -> Path:
         """`is_ours` says whether a file that is there already is of the kind that would replace it."""
-        with node.blamed(OSError, ValueError):
+        with node.reporting(OSError, ValueError):
             target = path.resolve()
             inside = [target.relative_to(root).parts for root in self._roots if target.is_relative_to(root)]
             if not self._trust and (".." in path.parts[path.parts.count("..") :] or all(map(_is_hidden, inside))):

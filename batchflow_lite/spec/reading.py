@@ -41,7 +41,7 @@ class Reader:
             other, chain = path.parent / entry.get("source").path(), (*within, path.resolve())
             if other.resolve() in chain:
                 raise entry.error(f"{other} includes itself.")
-            with entry.blamed(OSError):
+            with entry.reporting(OSError):
                 included = self.read(other, chain)
             merged = _merge(included, merged, entry.get("method").choice(("blend", "merge", "concat"), "blend"))
         return merged
@@ -71,7 +71,7 @@ class Reader:
         if kind not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp"):
             raise place.error(f"The YAML tag {raw.tag} is not allowed.")
         if isinstance(raw, ScalarNode):
-            with place.blamed(ValueError, KeyError):
+            with place.reporting(ValueError, KeyError):
                 if kind in ("str", "timestamp"):
                     return place._replace(value=raw.value if raw.style else Word(raw.value))
                 return place._replace(value=yaml.constructor.construct_object(raw))

@@ -30,12 +30,12 @@ class Report:
 
     @contextmanager
     def following(
-        self, pipeline: Pipeline, title: str | None, most_batches: int | None
+        self, pipeline: Pipeline, title: str | None, max_batches: int | None
     ) -> Iterator[Callable[[], np.ndarray]]:
         """Show one epoch's run. It gives a function for the mean of each of the `losses` over the items so far."""
         size, items = state_of(pipeline).options["batch_size"], len(pipeline)
         total = items // size if state_of(pipeline).options.get("drop_last") else -(-items // size)
-        total, has_losses = min(total, most_batches or total), pipeline.has_variable("losses")
+        total, has_losses = min(total, max_batches or total), pipeline.has_variable("losses")
 
         def mean() -> np.ndarray:
             losses = np.array(pipeline.v("losses"), float)

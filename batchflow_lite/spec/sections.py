@@ -42,25 +42,17 @@ class Provider(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> Provider:
-        node = node.with_keys(
-            "name",
-            "batch_size",
-            "num_batches",
-            "force_batch_size",
-            "randomize",
-            "shuffle_after",
-            "sort_by",
-            "sortagrad",
-        )
+        order = "randomize", "shuffle_after", "sort_by", "sortagrad"
+        node = node.with_keys("name", "batch_size", "num_batches", "force_batch_size", *order)
         node.get("name").choice(["batch_provider"], None)
-        sortagrad = node.get("sortagrad").text(None)
+        sortagrad = node.get("sortagrad").string(None)
         after = node.get("shuffle_after").integer(int(sortagrad is not None), least=0)
         return cls(
             node.get("batch_size").integer(32, most=2**24),
             node.get("num_batches").integer(None),
             node.get("force_batch_size").flag(False),
             after if node.get("randomize").flag(True) else math.inf,
-            node.get("sort_by").text(sortagrad),
+            node.get("sort_by").string(sortagrad),
         )
 
 
@@ -107,19 +99,16 @@ class Limits(NamedTuple):
     def of(cls, train: Node) -> Limits:
         old = train.get("epochs").with_keys("number", "mode", short="number")
         new = train.get("stop_when").with_keys("epochs", "mode", "elapsed")
-        count, mode = (
-            new.get(key) if key in new.entries() else old.get(was)
-            for key, was in (("epochs", "number"), ("mode", "mode"))
-        )
+        count = new.get("epochs") if "epochs" in new.entries() else old.get("number")
+        mode = (new if "mode" in new.entries() else old).get("mode")
         epochs = math.inf if count.value in _ENDLESS else count.integer(math.inf, least=0)
         is_total = mode.choice(("additional", "total"), "additional") == "total"
         if is_total and train.get("log").value is None:
             raise mode.error("The mode 'total' counts the epochs in the log, so it needs a `log`.")
         elapsed = new.get("elapsed").with_keys("minutes", "hours", "days", "clock", short="minutes")
         elapsed.get("clock").choice(("all", "train", "validate", "batch"), None)
-        seconds = sum(
-            elapsed.get(unit).number(0) * each for unit, each in (("minutes", 60), ("hours", 3600), ("days", 86400))
-        )
+        units = {"minutes": 60, "hours": 3600, "days": 86400}
+        seconds = sum(elapsed.get(unit).number(0) * each for unit, each in units.items())
         return cls(epochs, seconds or math.inf, is_total)
 
 
@@ -177,13 +166,11 @@ def read_losses(node: Node, outputs: Sequence[str]) -> dict[str, Any]:
     for entry in node.items():
         name = entry.get("name").choice(_LOSSES)
         target = entry.with_keys("target", "name", "weight").get("target")
-        target.check_name("output", target.text(), outputs)
-        losses[target.text()], weights[target.text()] = _LOSSES[name], entry.get("weight").number(1.0)
+        target.check_name("output", target.string(), outputs)
+        losses[target.string()], weights[target.string()] = _LOSSES[name], entry.get("weight").number(1.0)
     if losses and (missing := [name for name in outputs if name not in losses]):
         raise node.error(f"The output {missing[0]!r} has no loss.")
     # Lists, in the order in which a model takes them, since a config would split a name at its slashes.
-    return (
-        {"loss": [losses[name] for name in sorted(losses)], "loss_weights": [weights[name] for name in sorted(losses)]}
-        if losses
-        else {}
-    )
+    names = sorted(losses)
+    config = {"loss": [losses[name] for name in names], "loss_weights": [weights[name] for name in names]}
+    return config if losses else {}

@@ -39,11 +39,11 @@ class Package(NamedTuple):
         node = node.with_keys(*_PACKAGING, *more, short="path")
         if "source" in node.entries():
             return cls.of(node.get("source"))
-        url = node.get("url").text(None)
+        url = node.get("url").string(None)
         path = node.get("path").path() if url is None else node.get("path").path(None) or Path(tempfile.gettempdir())
         if url is not None and not path.is_file():
             path /= url.rpartition("/")[2]
-        return cls(path, url, node.get("checksum").text(None) or node.get("sha256").text(None))
+        return cls(path, url, node.get("checksum").string(None) or node.get("sha256").string(None))
 
     def checked(self) -> Path:
         if not (self.path.is_file() or self.path.is_dir()):
@@ -83,7 +83,7 @@ def load_sources(
     parts: dict[str, list[np.ndarray]] = {}
     offered: set[str] = set()
     for node, files, read in suppliers:
-        with node.blamed(OSError, ValueError, TypeError):
+        with node.reporting(OSError, ValueError, TypeError):
             try:
                 sources = read(*(each.checked() for each in files))
                 for name in (name for name in (*needed, *optional) if hasattr(sources.get(name), "take_rows")):
@@ -102,7 +102,7 @@ def load_sources(
     for name in needed:
         if name not in parts:
             raise node.error(f"The data lacks a source for the layer {name!r}. {unknown('source', name, offered)}")
-    with node.blamed(ValueError):
+    with node.reporting(ValueError):
         arrays = {name: each[0] if len(each) == 1 else np.concatenate(each) for name, each in parts.items()}
     if len({len(each) for each in arrays.values()}) > 1:
         found = ", ".join(f"{name!r} has {len(each)}" for name, each in arrays.items())
@@ -160,23 +160,19 @@ def _read_numpy_dict(path: Path) -> Mapping[str, Any]:
 
 
 def _csv(args: Node) -> tuple[list[Package], Callable[..., Any]]:
-    package, args = (
-        Package.of(args, "format", "header", "options"),
-        args.with_keys(*_PACKAGING, "format", "header", "options", short="path"),
-    )
+    package = Package.of(args, "format", "header", "options")
+    args = args.with_keys(*_PACKAGING, "format", "header", "options", short="path")
     form = args.get("format").with_keys("delimiter", "quote")
-    if form.get("quote").text('"') != '"':
+    if form.get("quote").string('"') != '"':
         raise form.get("quote").error('Only the quote character " is supported.')
-    options = {"fmt": "csv", "delimiter": form.get("delimiter").text(None), **_table_options(args)}
+    options = {"fmt": "csv", "delimiter": form.get("delimiter").string(None), **_table_options(args)}
     has_header = args.get("header").flag(True)
 
     def read(path: Path) -> Mapping[str, Any]:
         if has_header:
             return open_table(path, options | ({} if args.get("header").value is None else {"header": True})).columns
-        readers, checked = (
-            import_extra("batchflow_lite.tables.row_readers", "tables"),
-            ReadOptions.from_keywords(options),
-        )
+        readers = import_extra("batchflow_lite.tables.row_readers", "tables")
+        checked = ReadOptions.from_keywords(options)
         _, cells = next(readers.csv_rows(path, readers.find_dialect(path, "csv", checked), checked), (0, ()))
         return open_table(path, options | {"header": [f"column_{number}" for number in range(len(cells))]}).columns
 

@@ -64,14 +64,14 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 def read_plain_pickle(file: IO[bytes], name: object) -> Any:
-    """A pickle of arrays, numbers, text and plain containers. Anything else in it is refused, and is never run."""
+    """A pickle of arrays, numbers, strings and plain containers. Anything else in it is refused, and is never run."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, attribute: str) -> Any:
             key = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins"), attribute
             if key not in _ALLOWED:
                 raise UntrustedFileError(
-                    f"{name} refers to {module}.{attribute}. A data pickle may hold only arrays, numbers, text, "
+                    f"{name} refers to {module}.{attribute}. A data pickle may hold only arrays, numbers, strings, "
                     "lists, tuples, sets and dicts, since anything else could run code."
                 )
             return _ALLOWED[key]

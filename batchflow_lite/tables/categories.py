@@ -174,6 +174,6 @@ def _are_numbers(labels: Any) -> bool:
 def _flat(values: np.ndarray, name: str) -> np.ndarray:
     if values.size != len(values):
         raise ValueError(f"Expected one category for each item in {name!r}, found the shape {values.shape}.")
-    if values.dtype.kind == "M":  # as text, which is how a request would give them
+    if values.dtype.kind == "M":  # as strings, which is how a request would give them
         return np.where(np.isnat(values), "", np.datetime_as_string(values.astype("datetime64[us]"), "auto")).ravel()
     return values.ravel()

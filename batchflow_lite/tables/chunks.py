@@ -76,7 +76,7 @@ class FileReader:
             fmt = format_of(path, self._options.fmt)
             if path.stat().st_size == 0:
                 raise TableError(f"{path} is empty.")
-            for chunk in {"parquet": self._parquet, "jsonl": self._jsonl}.get(fmt, self._grid)(path, fmt):
+            for chunk in {"parquet": self._parquet, "jsonl": self._jsonl}.get(fmt, self._rows_of_cells)(path, fmt):
                 names = {name for name in chunk.columns if self._is_wanted(name) and not name.startswith(UNNAMED)}
                 first = first or (path, names)
                 if names != first[1] and fmt != "jsonl":
@@ -119,7 +119,7 @@ class FileReader:
         except pa.ArrowInvalid as error:
             raise TableError(f"{path} cannot be read as Parquet: {error}") from error
 
-    def _grid(self, path: Path, fmt: str) -> Iterator[Chunk]:
+    def _rows_of_cells(self, path: Path, fmt: str) -> Iterator[Chunk]:
         options, dialect = self._options, None if fmt == "xlsx" else find_dialect(path, fmt, self._options)
         if dialect is None:
             rows, ahead = itertools.tee(xlsx_rows(path, options, self.notes))
@@ -204,11 +204,8 @@ def _parse_json(lines: Collection[str], types: dict[str, Any]) -> dict[str, Any]
     with suppress(pa.ArrowException):
         settings = pyarrow.json.ParseOptions(explicit_schema=pa.schema(types), unexpected_field_behavior="error")
         table = pyarrow.json.read_json(pa.py_buffer("".join(lines).encode()), parse_options=settings)
-        if (
-            types
-            and len(table) == len(lines)
-            and not any(each.type == pa.float64() and is_long(each) for each in table)
-        ):
+        is_inexact = any(each.type == pa.float64() and is_long(each) for each in table)
+        if types and len(table) == len(lines) and not is_inexact:
             return {name: table[name].combine_chunks() for name in types}
     return None
 
@@ -235,11 +232,8 @@ def memory_chunks(table: Any) -> Iterator[Chunk]:
                 array = pa.array(series, from_pandas=True)
                 is_own = isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType)
                 arrays.append(_series_as_text(series) if is_own else array)  # periods and intervals
-            except (
-                pa.ArrowInvalid,
-                pa.ArrowTypeError,
-                OverflowError,
-            ):  # numbers among text: check them as a file's are
+            except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+                # Numbers among strings are checked as a file's are.
                 arrays.append(_series_as_text(series))
                 untyped.add(name)
         table = pa.table(arrays, names)

@@ -27,7 +27,7 @@ _MANIFEST = "columns.json"
 
 
 class TextColumn:
-    """Arrow's text, which becomes Python's when it is first read. With `exact`, it spells numbers of that type."""
+    """Arrow strings, converted to Python's when first read. With `exact`, they spell numbers of that type."""
 
     dtype = np.dtype(object)
 

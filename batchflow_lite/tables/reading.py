@@ -108,10 +108,8 @@ def read_table(source: Any, options: ReadOptions) -> SourceTable:
         raise TableError(f"Every row of {name} has a missing value in the `dropna` columns.")
     length = int(runs[:, 0].sum())
     columns = {key: UnreadableColumn(errors[key], length) if key in errors else columns[key] for key in about["names"]}
-    formats = {
-        key: ColumnFormat(*form)._replace(missing=options.column_format.missing)
-        for key, form in about["formats"].items()
-    }
+    missing = options.column_format.missing
+    formats = {key: ColumnFormat(*form)._replace(missing=missing) for key, form in about["formats"].items()}
     files = None if paths is None else ([path.absolute() for path in paths], stamp_of(paths), options)
     return SourceTable(columns, name, about["notes"], errors, formats, about["proven"], sources, runs, files)
 
@@ -140,7 +138,7 @@ def _read(
     required = wanted * options.dropna if isinstance(options.dropna, bool) else options.dropna
     check_names(f"column of {name}", [*wanted, *options.types], types)
     check_names(f"column of {name}", required, set(wanted))
-    errors = {key: error for key in wanted if (error := types[key].settle(file))}
+    errors = {key: error for key in wanted if (error := types[key].resolve(file))}
     if len(errors) == len(wanted) or errors.keys() & {*(options.columns or ()), *options.types, *required}:
         raise TableError("\n".join(errors.values()))
     readable = {key: types[key] for key in wanted if key not in errors}
@@ -159,9 +157,8 @@ def _join(parts: list[np.ndarray]) -> Any:
     """In Arrow's memory, which has just had the text and costs no page faults."""
     if parts[0].dtype.kind not in "fiu" or any(part.ndim > 1 for part in parts):
         return join_rows(parts)
-    return np.concatenate(
-        parts, out=np.frombuffer(pa.allocate_buffer(sum(part.nbytes for part in parts)), parts[0].dtype)
-    )
+    buffer = pa.allocate_buffer(sum(part.nbytes for part in parts))
+    return np.concatenate(parts, out=np.frombuffer(buffer, parts[0].dtype))
 
 
 def _with_text(chunk: Chunk, names: set[str], options: ReadOptions) -> Chunk:
@@ -200,10 +197,9 @@ def _convert(
         totals = TotalsCheck() if is_last else totals
         if required:
             kept = np.flatnonzero(~np.any([_has_gap(columns[key], options) for key in required], 0))
-            rows, columns = (
-                rows[kept],
-                {key: as_text(each).take(kept) if types[key].is_text else each[kept] for key, each in columns.items()},
-            )
+            rows = rows[kept]
+            for key, each in columns.items():
+                columns[key] = as_text(each).take(kept) if types[key].is_text else each[kept]
         is_one_run = len(rows) and rows[-1] - rows[0] < len(rows)
         starts = np.zeros(1, int) if is_one_run else np.flatnonzero(np.diff(rows, prepend=-1) != 1)
         places = rows[starts] + (numbers[chunk.source] << _ROW_BITS)

@@ -132,10 +132,8 @@ def csv_rows(path: Path, dialect: Dialect, options: ReadOptions, start: int = 1)
             if not match[3]:
                 break
             position = match.end()
-        yield (
-            number,
-            [None] if cells == [""] and line.strip() else cells,
-        )  # a lone "" is a missing value, and no blank line
+        # A single "" is a missing value, not a blank line.
+        yield number, [None] if cells == [""] and line.strip() else cells
 
 
 def _until(closing: re.Pattern[str], lines: Iterable[tuple[int, str]]) -> Iterator[str]:

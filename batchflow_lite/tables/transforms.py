@@ -56,10 +56,8 @@ class _Moments:
         share, shift = count / np.maximum(self.count + count, 1), mean - self.mean
         self.deviation = self.deviation + np.nansum((numbers - mean) ** 2, 0) + shift**2 * self.count * share
         self.mean, self.count = self.mean + shift * share, self.count + count
-        self._low, self._high = (
-            np.fmin(self._low, np.fmin.reduce(numbers)),
-            np.fmax(self._high, np.fmax.reduce(numbers)),
-        )
+        self._low = np.fmin(self._low, np.fmin.reduce(numbers))
+        self._high = np.fmax(self._high, np.fmax.reduce(numbers))
 
     def mean_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
         if not np.all(self.count):
@@ -187,9 +185,8 @@ class TransformationLearner:
 
     def __init__(self, name: str, transformer: Any) -> None:
         is_estimator = hasattr(transformer, "get_params")
-        self._transformer = (
-            import_extra("sklearn.base", "sklearn").clone(transformer) if is_estimator else copy.deepcopy(transformer)
-        )
+        clone = import_extra("sklearn.base", "sklearn").clone if is_estimator else copy.deepcopy
+        self._transformer = clone(transformer)
         self._kept: list[np.ndarray] = []
         self._row_shape: tuple[int, ...] = ()
 

@@ -1,4 +1,4 @@
-"""A first pass over a table, which settles each column's type or says what stands in the way."""
+"""A first pass over a table, which infers each column's type or reports why it cannot."""
 
 from __future__ import annotations
 
@@ -158,9 +158,8 @@ class ColumnType:
         for mark, each in numerals.items():
             kinds[f"not {mark}"] = filled & to_numpy(each.is_null())
             kinds[f"fraction {mark}"] = filled & cells.matching(r"[^-\d]", each.fill_null(""))
-        long = either.filter(
-            is_number & cells.matching(rf"^-?\d{{{MAX_EXACT_DIGITS + 1},}}(\.\d*)?$", either.fill_null(""))
-        )
+        is_many_digits = cells.matching(rf"^-?\d{{{MAX_EXACT_DIGITS + 1},}}(\.\d*)?$", either.fill_null(""))
+        long = either.filter(is_number & is_many_digits)
         self.counts["long"] += any(Decimal(each) != Decimal(repr(float(each))) for each in long.to_pylist())
         self._signs.update(re.findall(patterns.CURRENCY, "".join(cells.values.filter(has_sign).to_pylist())))
         if len(self._words) <= MAX_STRAY_WORDS:
@@ -190,16 +189,16 @@ class ColumnType:
         is_proven = not self.form.decimal and list(misfits.values()).count(0) == 1 and self._guess() == "f"
         return min(misfits, key=misfits.__getitem__) if is_proven else None
 
-    def settle(self, file: FileContext) -> str | None:
+    def resolve(self, file: FileContext) -> str | None:
         """Choose the type, or return why the column cannot be read."""
         try:
             if self._error is None:
-                self._settle(file)
+                self._resolve(file)
         except _ColumnError as error:
             return str(error)
         return self._error
 
-    def _settle(self, file: FileContext) -> None:
+    def _resolve(self, file: FileContext) -> None:
         counts, has_gaps = self.counts, self.counts["filled"] < file.rows
         kind: str
         if self._dtypes:
@@ -210,11 +209,11 @@ class ColumnType:
         else:
             kind = self._guess() if self.stated is None else self.stated.kind
             if kind in "fiu":
-                kind = self._settle_numbers(has_gaps, file)
+                kind = self._resolve_numbers(has_gaps, file)
             elif kind == "M":
                 self.form = self.form._replace(date_order=self._date_order())
             elif kind == "b" and counts["not truth"]:
-                raise self._problem("not truth", "is neither true nor false.")
+                raise self._value_error("not truth", "is neither true nor false.")
             dtype = DTYPES.get(kind, DTYPES["O"])
         if self.stated is not None:
             dtype, self.exact = self.stated, self.exact if has_gaps and self.stated.kind in "iu" else None
@@ -273,20 +272,20 @@ class ColumnType:
         is_placeholder = len(words) == 1 and not re.search(r"\w", words[0]) and counts["word"] < filled
         return "O" if (has_many or 2 * counts["word"] > filled) and not is_placeholder else "f"
 
-    def _settle_numbers(self, has_gaps: bool, file: FileContext) -> str:
+    def _resolve_numbers(self, has_gaps: bool, file: FileContext) -> str:
         counts, form = self.counts, self.form
         if counts["not number"]:
-            raise self._stray_problem(file)
+            raise self._non_number_error(file)
         signs = "".join(sorted(self._signs - set(form.strip)))
         if signs and (len(self._signs) > 1 or counts["currency"] < counts["filled"]):
-            raise self._problem("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
+            raise self._value_error("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
         if counts["not ."] and counts["not ,"]:
-            raise self._problem("not .", f"has other marks than {self._examples['not ,'][2]!r}. Make them alike.")
+            raise self._value_error("not .", f"has other marks than {self._examples['not ,'][2]!r}. Make them alike.")
         decimal = form.decimal or self.proven_decimal or self._decimal_by_context(file)
         self.form = form._replace(decimal=decimal, strip=form.strip + signs)
         fraction = f"fraction {decimal or '.'}"
         if self.stated is not None and self.stated.kind in "iu" and counts[fraction]:
-            raise self._problem(fraction, "is not a whole number.")
+            raise self._value_error(fraction, "is not a whole number.")
         is_code = (counts["leading zero"] or counts["over 18 digits"]) and not counts[fraction]
         if counts["long"] and (has_gaps or counts[fraction]) and (self.stated is None or self.stated.kind != "f"):
             self.exact, is_code = int if self.stated is not None else None, True
@@ -309,15 +308,14 @@ class ColumnType:
                 return None
         mark = "." if "." in self._examples["two ways"][2] else ","
         advice = f"Give thousands={mark!r} if it groups thousands, or decimal={mark!r} if it starts a fraction."
-        raise self._problem("two ways", f"can be read in two ways. {advice}")
+        raise self._value_error("two ways", f"can be read in two ways. {advice}")
 
-    def _stray_problem(self, file: FileContext) -> Exception:
+    def _non_number_error(self, file: FileContext) -> Exception:
         source, row, value = self._examples["not number"]
         skip, words = f"skip_rows=[{row}]", list(self._words)
         if value.endswith("%") and re.match(patterns.NUMBER_LIKE, value):
-            return self._problem(
-                "not number", f"is not a number. Give strip={self.form.strip + '%'!r} to keep it in percent."
-            )
+            advice = f"Give strip={self.form.strip + '%'!r} to keep it in percent."
+            return self._value_error("not number", f"is not a number. {advice}")
         if value == self.name or re.match(TOTAL, value):
             return TableError(
                 f"{source}, row {row}: {value!r} marks a header or a total, which is not data. Give {skip}."
@@ -325,10 +323,10 @@ class ColumnType:
         is_unit = row == self._first_row and self.counts["not number"] == 1 and re.match(r"\W*[^\W\d]|%", value)
         if is_unit and not file.starts_with_number:
             advice = f"If this row holds units, give {skip}; if it is the header, skip={row - 1}; or missing={words}."
-            return TableError(self._problem("not number", f"is not a number. {advice}"))
+            return TableError(self._value_error("not number", f"is not a number. {advice}"))
         advice = f"Fix it, count it as missing with missing={words}" if len(words) <= MAX_STRAY_WORDS else "Fix it"
         rest = f", or leave its row out with {skip}" * (self.counts["not number"] == 1)
-        return self._problem("not number", f"is not a number. {advice}{rest}.")
+        return self._value_error("not number", f"is not a number. {advice}{rest}.")
 
     def _date_order(self) -> str | None:
         orders = [order for order in DATE_ORDERS if not self.counts[f"not {order}"]]
@@ -337,12 +335,12 @@ class ColumnType:
             closest = min(DATE_ORDERS, key=lambda order: self.counts[f"not {order}"])
             value = self._examples[f"not {closest}"][2]
             advice = advice if re.search(r"\d", value) else f"Count it as missing with missing={[value]}."
-            raise self._problem(f"not {closest}", f"is not a date that can be read for sure. {advice}")
+            raise self._value_error(f"not {closest}", f"is not a date that can be read for sure. {advice}")
         if len(orders) > 1 and self.counts["two dates"]:
-            raise self._problem("two dates", f"is an ambiguous date: the day or the month may be first. {advice}")
+            raise self._value_error("two dates", f"is an ambiguous date: the day or the month may be first. {advice}")
         return None if len(orders) == len(DATE_ORDERS) else orders[0]
 
-    def _problem(self, kind: str, text: str) -> _ColumnError:
+    def _value_error(self, kind: str, text: str) -> _ColumnError:
         source, row, value = self._examples[kind]
         more = f" {self.counts[kind]} rows have such a value." if self.counts[kind] > 1 else ""
         advice = f"To keep the column as text, give types={{{self.name!r}: str}}."
@@ -363,9 +361,8 @@ def _from_arrow(column: Any, depth: int = 0) -> np.ndarray:
         items, lengths = _from_arrow(column.flatten(), depth + 1), to_numpy(pc.list_value_length(column).fill_null(0))
         if not column.null_count and len(set(lengths.tolist())) == 1:
             return items.reshape(len(column), lengths[0], *items.shape[1:])
-        rows = [
-            stack_items(list(each)) if each.dtype == object else each for each in np.split(items, lengths.cumsum()[:-1])
-        ]
+        lists = np.split(items, lengths.cumsum()[:-1])
+        rows = [stack_items(list(each)) if each.dtype == object else each for each in lists]
         return np.where(to_numpy(column.is_null()), None, as_objects(rows))  # type: ignore[call-overload, no-any-return]
     if depth and (pa.types.is_decimal(kind) or (pa.types.is_integer(kind) and column.null_count)) and is_long(column):
         return as_objects(column.to_pylist())

@@ -18,7 +18,7 @@ _WORDS = {"true": 1.0, "false": 0.0, **dict.fromkeys(NO_VALUE, math.nan)}
 
 
 def read_number(value: Any) -> float:
-    """A number, or text that spells one, as from a web form."""
+    """A number, or a string that spells one, as from a web form."""
     word = value.strip().lower() if isinstance(value, str) else None
     if word is not None and word.removeprefix("-").isdecimal() and len(word) < sys.float_info.max_10_exp:
         return int(word)  # a float would merge long ids
@@ -26,14 +26,11 @@ def read_number(value: Any) -> float:
 
 
 def is_missing(value: Any) -> bool:
-    """For `None`, NaN, pandas' NA and blank text."""
+    """For `None`, NaN, pandas' NA and blank strings."""
     if isinstance(value, str):
         return not value.strip()
-    return (
-        value is None
-        or (isinstance(value, float | np.floating) and math.isnan(value))
-        or type(value).__name__ in ("NAType", "NaTType")
-    )
+    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 
 
 def are_missing(values: np.ndarray) -> np.ndarray:

@@ -38,7 +38,11 @@ class Metrics(ABC):
 
     @abstractmethod
     def update(self, other: Self) -> None:
-        """Count the items of `other` too."""
+        """Merge in other metrics, so that these cover the items of both.
+
+        Args:
+            other: Metrics of the same class.
+        """
 
     def append(self, other: Self) -> None:
         """The same as `update`."""
@@ -52,24 +56,26 @@ class Metrics(ABC):
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
 
-    def evaluate(self, metrics: str | Sequence[str], agg: str = "mean", **options: Any) -> Any:
-        """One metric's value, or a dict for a list of names. Each metric gets the options that it takes.
+    def evaluate(self, metrics: str | Sequence[str], agg: str = "mean", **options: object) -> Any:
+        """Compute metrics by name.
 
-        `agg` is for BatchFlow's programs: a metric is always over all the items together.
+        Args:
+            metrics: A name such as `'accuracy'`, or a list of names.
+            agg: `'mean'`, for BatchFlow's programs. A metric is always over all the items together.
+            **options: Keywords such as `multiclass`. Each metric gets those that it takes.
+
+        Returns:
+            One metric's value, or a dict for a list of names.
         """
         names = [metrics] if isinstance(metrics, str) else metrics
         check_names("metric", names, self._names)
         check_names("aggregation", [agg], ["mean"])
-        methods = {name: getattr(self, self._names[name]) for name in names}
-        takes = {name: inspect.signature(method).parameters for name, method in methods.items()}
-        known = {
-            option for name in self._names.values() for option in inspect.signature(getattr(self, name)).parameters
-        }
-        check_names("metric option", options, known)
-        values = {
-            name: method(**{option: value for option, value in options.items() if option in takes[name]})
-            for name, method in methods.items()
-        }
+        takes = {name: inspect.signature(getattr(self, name)).parameters for name in set(self._names.values())}
+        check_names("metric option", options, set().union(*takes.values()))
+        values = {}
+        for name in names:
+            method = self._names[name]
+            values[name] = getattr(self, method)(**{key: each for key, each in options.items() if key in takes[method]})
         return values[metrics] if isinstance(metrics, str) else values
 
     def _check_mergeable(self, other: Any) -> None:

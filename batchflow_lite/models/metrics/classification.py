@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,8 +12,16 @@ from batchflow_lite.display.plots import plot_confusion_matrix
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, metric
 from batchflow_lite.models.metrics.labels import CHUNK_SIZE, read_labels
+from batchflow_lite.rows import Array
 
 MAX_SHOWN = 20
+_COUNT_DOC = """The number of {}.
+
+Args:
+    label: The class. By default it is class 1 of two classes, or else each class.
+
+Returns:
+    A count, or an array with one for each class."""
 
 
 class _Counts(NamedTuple):
@@ -26,19 +34,28 @@ class _Counts(NamedTuple):
 
 
 def _count(name: str, formula: Callable[[_Counts], Any]) -> Callable[..., Any]:
-    def method(self: ClassificationMetrics, label: Any = None) -> Any:
+    def method(self: ClassificationMetrics, label: Hashable = None) -> Any:
         values = formula(self._counts()).astype(np.int64)
         row = self._row_of(label, or_positive=True)
         return values if row is None else int(values[row])
 
-    method.__doc__ = f"The number of {name}: for class 1 of two classes, for `label`, or else for each class."
+    method.__doc__ = _COUNT_DOC.format(name)
     return method
 
 
 def _rate(formula: Callable[[_Counts], tuple[Any, Any]], *aliases: str, undefined: float = 0.0) -> Callable[..., Any]:
     @metric(*aliases)
-    def method(self: ClassificationMetrics, label: Any = None, multiclass: str | None = "auto") -> Any:
-        """A rate for one class, averaged as `multiclass` says, or for each class with `multiclass=None`."""
+    def method(self: ClassificationMetrics, label: Hashable = None, multiclass: str | None = "auto") -> Any:
+        """A rate computed from the confusion matrix.
+
+        Args:
+            label: The one class to score.
+            multiclass: The average over classes: `'macro'`, `'micro'`, `'weighted'`, or `None` for no average.
+                `'auto'` scores class 1 of two classes, and is otherwise `'macro'`.
+
+        Returns:
+            A number, or with `multiclass=None` an array with one for each class.
+        """
         check_names("multiclass average", [multiclass], ("auto", "macro", "mean", "micro", "weighted", None))
         counts = self._counts()
         if multiclass == "micro" and label is None:
@@ -69,9 +86,8 @@ def _count_cells(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, n
             counts = np.bincount(true * size + predicted)
             return np.arange(size), np.flatnonzero(counts), counts[counts > 0]
     labels = np.unique(np.concatenate([true, predicted]))
-    cells, counts = np.unique(
-        labels.searchsorted(true) * len(labels) + labels.searchsorted(predicted), return_counts=True
-    )
+    flat = labels.searchsorted(true) * len(labels) + labels.searchsorted(predicted)
+    cells, counts = np.unique(flat, return_counts=True)
     return labels, cells, counts
 
 
@@ -82,12 +98,17 @@ class ClassificationMetrics(Metrics):
         targets: Labels, or one-hot rows.
         predictions: Probabilities, logits or labels.
         fmt: What `predictions` are: `'proba'`, `'logits'` or `'labels'`.
-        num_classes: The classes are `0 ... num_classes - 1`, and averages cover all of them.
-            By default averages cover the classes that occur.
+        num_classes: The classes are `0 ... num_classes - 1`, and averages cover all of them. By default averages cover
+            the classes that occur.
         axis: The axis of the classes. Without one, or if its length is 1, scores are for class 1 of two.
         threshold: The least probability at which class 1 of two is predicted.
-        multilabel: Whether each column is a label of its own. As in scikit-learn, that is the default for two
-            matrices of one shape with no `axis`, if the targets are 0 and 1. With `False`, each cell is an item.
+        multilabel: Whether each column is a label of its own. As in scikit-learn, that is the default for two matrices
+            of one shape with no `axis`, if the targets are 0 and 1. With `False`, each cell is an item.
+
+    Examples:
+        >>> from batchflow_lite.models.metrics import ClassificationMetrics
+        >>> ClassificationMetrics([0, 1, 1, 0], [0.1, 0.9, 0.4, 0.2]).evaluate(["accuracy", "recall"])
+        {'accuracy': 0.75, 'recall': 0.5}
     """
 
     #: For multilabel scores, each label's true and false positives and false negatives; the items; and those all right.
@@ -95,8 +116,8 @@ class ClassificationMetrics(Metrics):
 
     def __init__(
         self,
-        targets: Any,
-        predictions: Any,
+        targets: Array,
+        predictions: Array,
         fmt: str = "proba",
         num_classes: int | None = None,
         axis: int | None = None,
@@ -143,10 +164,8 @@ class ClassificationMetrics(Metrics):
         self._add(other._uncounted, other._uncounted_size)
 
     def __repr__(self) -> str:
-        items = self.total_population()
-        return (
-            f"<{type(self).__name__} of {items} items in {len(self.classes)} classes: accuracy {self.accuracy():.4g}>"
-        )
+        items, classes = self.total_population(), len(self.classes)
+        return f"<{type(self).__name__} of {items} items in {classes} classes: accuracy {self.accuracy():.4g}>"
 
     def _repr_html_(self) -> str:
         from batchflow_lite.display.html import Table, card
@@ -155,11 +174,8 @@ class ClassificationMetrics(Metrics):
         counts = self._counts()
         items = [f"{each:,.0f}" for each in counts.tp + counts.fn]
         rows = list(zip(classes, *self.evaluate(names, multiclass=None).values(), items, strict=True))
-        matrix = (
-            []
-            if len(classes) > MAX_SHOWN or self._is_multilabel
-            else [[label, *row] for label, row in zip(classes, self.confusion_matrix.tolist(), strict=True)]
-        )
+        shown = [] if len(classes) > MAX_SHOWN or self._is_multilabel else self.confusion_matrix.tolist()
+        matrix = [[label, *row] for label, row in zip(classes, shown, strict=False)]
         return card(
             type(self).__name__,
             f"of {self.total_population():,} items; accuracy {self.accuracy():.4g}",
@@ -188,22 +204,37 @@ class ClassificationMetrics(Metrics):
         return matrix
 
     def plot_confusion_matrix(self, classes: Sequence[Any] | None = None, normalize: bool = False) -> Any:
-        """A figure of the confusion matrix or, with `normalize`, of each row's shares. `classes` are names to show."""
+        """Plot the confusion matrix.
+
+        Args:
+            classes: The names to show. By default, the labels.
+            normalize: Show each row as fractions of its total.
+
+        Returns:
+            A matplotlib figure.
+        """
         if self._is_multilabel:
             raise ValueError("Multilabel scores have a confusion matrix for each label. Read `confusion_matrix`.")
-        return plot_confusion_matrix(
-            self.confusion_matrix, self.classes.tolist() if classes is None else classes, normalize
-        )
+        names = self.classes.tolist() if classes is None else classes
+        return plot_confusion_matrix(self.confusion_matrix, names, normalize)
 
     @metric("acc")
     def accuracy(self) -> float:
-        """The share of items whose label is predicted, or all of whose labels are."""
+        """The fraction of items whose label is predicted, or all of whose labels are.
+
+        Returns:
+            A number from 0 to 1.
+        """
         if self._per_label is not None:
             return float(_divide(self._per_label[2], self._per_label[1], np.nan))
         return float(_divide(self._counts().tp.sum(), self.total_population(), np.nan))
 
     def total_population(self) -> int:
-        """The number of items."""
+        """Count the items.
+
+        Returns:
+            Their number.
+        """
         return self._counted().total() if self._per_label is None else self._per_label[1]
 
     true_positive = _count("true positives", lambda c: c.tp)

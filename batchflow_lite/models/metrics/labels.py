@@ -27,15 +27,10 @@ def read_labels(
     targets, predictions = as_items(targets, "targets"), as_items(predictions, "predictions")
     if predictions.dtype.kind == "f":
         refuse_items(np.isnan(predictions), predictions, "has the prediction {}, which is not a number.")
-    if axis is None and fmt != "labels" and predictions.ndim == 2 and targets.size == len(predictions):
+    is_matrix = axis is None and predictions.ndim == 2
+    if is_matrix and fmt != "labels" and targets.size == len(predictions):
         axis = -1  # one label against a row of scores can mean nothing else
-    elif (
-        axis is None
-        and multilabel is None
-        and fmt == "proba"
-        and predictions.ndim == 2
-        and _are_distributions(predictions, targets)
-    ):
+    elif is_matrix and multilabel is None and fmt == "proba" and _are_distributions(predictions, targets):
         raise ValueError(
             "Each row of the targets and predictions sums to 1, as for one class. Give axis=-1, or multilabel=True."
         )

@@ -10,10 +10,11 @@ import numpy as np
 from batchflow_lite.display.plots import plot_predictions
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
+from batchflow_lite.rows import Array
 
 _TARGET, _ERROR, _ABSOLUTE = range(3)
-_LOT = 8192
-_ONES = np.ones(_LOT)
+_CHUNK = 8192
+_ONES = np.ones(_CHUNK)
 
 
 class RegressionMetrics(Metrics):
@@ -24,30 +25,36 @@ class RegressionMetrics(Metrics):
         predictions: Values of the same shape. `(n,)` and `(n, 1)` count as the same.
         weights: A weight for each item.
         multi: Give a value for each output, and not their average.
-        keep_errors: Keep each item's error, which only `median_absolute_error`, `accuracy` and the plot need.
-            Without them, memory does not grow with the data.
+        keep_errors: Keep each item's error, which only `median_absolute_error`, `accuracy` and the plot need. Without
+            them, memory does not grow with the data.
+
+    Examples:
+        >>> from batchflow_lite.models.metrics import RegressionMetrics
+        >>> RegressionMetrics([1.0, 2.0], [1.5, 3.5]).evaluate("mae")
+        1.0
     """
 
     def __init__(
-        self, targets: Any, predictions: Any, weights: Any = None, multi: bool = False, keep_errors: bool = True
+        self,
+        targets: Array,
+        predictions: Array,
+        weights: Array | None = None,
+        multi: bool = False,
+        keep_errors: bool = True,
     ) -> None:
         predictions = as_items(predictions, "predictions")
         targets = match_shapes(as_items(targets, "targets"), predictions)
         if not targets.size:
             raise ValueError("Metrics need at least one item.")
         weights = None if weights is None else _read_weights(weights, len(targets))
-        self._multi, step = multi, max(1, _LOT * len(targets) // targets.size)
-        if not self._start(
-            targets[:step], predictions[:step], None if weights is None else weights[:step], keep_errors
-        ):
-            _refuse_infinite(targets, predictions)
-        for start in range(step, len(targets), step):  # in lots that stay in the processor's cache
-            rows, lot = slice(start, start + step), object.__new__(type(self))
-            if not lot._start(
-                targets[rows], predictions[rows], None if weights is None else weights[rows], keep_errors
-            ):
+        self._multi, step = multi, max(1, _CHUNK * len(targets) // targets.size)
+        for start in range(0, len(targets), step):  # in chunks that stay in the processor's cache
+            rows, chunk = slice(start, start + step), object.__new__(type(self)) if start else self
+            own_weights = None if weights is None else weights[rows]
+            if not chunk._start(targets[rows], predictions[rows], own_weights, keep_errors):
                 _refuse_infinite(targets, predictions)
-            self.update(lot)
+            if start:
+                self.update(chunk)
 
     def _start(self, targets: np.ndarray, predictions: np.ndarray, weights: Any, keep_errors: bool) -> bool:
         """Summarize these items, and say whether they are finite."""
@@ -86,17 +93,24 @@ class RegressionMetrics(Metrics):
         else:
             self._errors += other._errors
 
-    def evaluate(self, metrics: str | Sequence[str], agg: str | None = None, **options: Any) -> Any:
-        """One metric's value, or a dict for a list of names. With `multi`, `agg='mean'` averages the outputs."""
+    def evaluate(self, metrics: str | Sequence[str], agg: str | None = None, **options: object) -> Any:
+        """Compute metrics by name.
+
+        Args:
+            metrics: A name such as `'mae'`, or a list of names.
+            agg: With `multi`, `'mean'` averages the outputs.
+            **options: Keywords such as `gap`. Each metric gets those that it takes.
+
+        Returns:
+            One metric's value, or a dict for a list of names.
+        """
         check_names("aggregation", [agg], ["mean", None])
-        values = super().evaluate(metrics, **options)
+        values = super().evaluate(metrics, "mean", **options)
         if agg is None:
             return values
-        return (
-            float(np.mean(values))
-            if isinstance(metrics, str)
-            else {name: float(np.mean(values[name])) for name in metrics}
-        )
+        if isinstance(metrics, str):
+            return float(np.mean(values))
+        return {name: float(np.mean(values[name])) for name in metrics}
 
     def __repr__(self) -> str:
         error, r2 = np.mean(self.mean_absolute_error()), np.mean(self.r2_score())
@@ -110,35 +124,63 @@ class RegressionMetrics(Metrics):
 
     @metric("mae")
     def mean_absolute_error(self) -> Any:
-        """The mean size of the errors."""
+        """The mean of the absolute errors.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         return self._report(self._mean[_ABSOLUTE])
 
     @metric("mse")
     def mean_squared_error(self) -> Any:
-        """The mean square of the errors."""
+        """The mean square of the errors.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         return self._report(self._squared_error() / self._weight)
 
     @metric("rmse")
     def root_mean_squared_error(self) -> Any:
-        """The root of each output's mean squared error."""
+        """The root of each output's mean squared error.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         return self._report(np.sqrt(self._squared_error() / self._weight))
 
     def max_error(self) -> Any:
-        """The size of the largest error."""
+        """The largest absolute error.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         return self._largest.copy() if self._multi else float(self._largest.max())
 
     @metric("r2")
     def r2_score(self) -> Any:
-        """One minus the squared error's share of the targets' variance."""
+        """The coefficient of determination: one minus the mean squared error over the targets' variance.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         return self._explained(self._squared_error())
 
     @metric("explained_variance")
     def explained_variance_ratio(self) -> Any:
-        """Like `r2_score`, but blind to a constant offset."""
+        """Like `r2_score`, but it ignores a constant offset.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         return self._explained(self._deviation[_ERROR])
 
     def median_absolute_error(self) -> Any:
-        """The median size of the errors."""
+        """The median of the absolute errors.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         _, errors, weights = self._kept()
         errors = np.abs(errors)
         if (weights == weights[0]).all():
@@ -148,12 +190,23 @@ class RegressionMetrics(Metrics):
 
     @metric("acc")
     def accuracy(self, gap: float = 3) -> Any:
-        """The share of errors smaller than `gap`."""
+        """The fraction of predictions that are close to their targets.
+
+        Args:
+            gap: The absolute error must be below this.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
         _, errors, weights = self._kept()
         return self._report(np.average(np.abs(errors) < gap, 0, weights))
 
     def plot_predictions(self) -> Any:
-        """A figure of predicted against true values."""
+        """Plot predicted against true values.
+
+        Returns:
+            A matplotlib figure.
+        """
         targets, errors, _ = self._kept()
         return plot_predictions(targets, targets + errors)
 

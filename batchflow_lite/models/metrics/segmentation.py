@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from batchflow_lite.models.metrics.base import as_items
 from batchflow_lite.models.metrics.classification import ClassificationMetrics
 from batchflow_lite.models.metrics.labels import read_labels
+from batchflow_lite.rows import Array
 
 
 class SegmentationMetrics(ClassificationMetrics):
@@ -20,12 +19,17 @@ class SegmentationMetrics(ClassificationMetrics):
         axis: The axis of the classes. By default it is the last, if there are several scores for a pixel.
         threshold: As for `ClassificationMetrics`.
         ignore: A label, such as 255, whose pixels do not count.
+
+    Examples:
+        >>> from batchflow_lite.models.metrics import SegmentationMetrics
+        >>> SegmentationMetrics([[[0, 1], [1, 0]]], [[[0, 1], [0, 0]]], fmt="labels").evaluate("iou")
+        0.5
     """
 
     def __init__(
         self,
-        targets: Any,
-        predictions: Any,
+        targets: Array,
+        predictions: Array,
         fmt: str = "proba",
         num_classes: int | None = None,
         axis: int | None = None,

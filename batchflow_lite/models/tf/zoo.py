@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from keras import layers
+from keras import KerasTensor, layers
 
-from batchflow_lite.config import Config
+from batchflow_lite.config import Config, Entries
 from batchflow_lite.models.fused.feeds import read_input_configs
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.model import TFModel
 
 
 class _Classifier(TFModel):
-    """Takes the size of its last layer from the `classes` of its targets, unless the `head` config gives it."""
+    """Takes the size of its last layer from the `classes` of its targets, unless the `head` config gives it.
+
+    Args:
+        config: As for `TFModel`. The keys under `body` are the arguments of `body`.
+    """
 
     _size_key: ClassVar[str] = "head/units"
 
-    def __init__(self, config: Any = None) -> None:
+    def __init__(self, config: Entries = None) -> None:
         config = Config(config)
         if self._size_key not in config:
             classes = [each.classes for each in read_input_configs(config).values() if each.classes]
@@ -31,6 +35,11 @@ class _Classifier(TFModel):
 
     @classmethod
     def default_config(cls) -> Config:
+        """The defaults, which the model's own config overrides.
+
+        Returns:
+            A config with the loss and the head's layout.
+        """
         return Config(loss="ce")
 
 
@@ -43,9 +52,25 @@ class VGG(_Classifier):
 
     @classmethod
     def body(
-        cls, inputs: Any, filters: Sequence[int] = (16, 32), depth: int = 2, layout: str = "cna", **options: Any
+        cls,
+        inputs: KerasTensor,
+        filters: Sequence[int] = (16, 32),
+        depth: int = 2,
+        layout: str = "cna",
+        **options: object,
     ) -> Any:
-        """A stage for each of `filters`, of `depth` times the `layout`."""
+        """Build the stages.
+
+        Args:
+            inputs: The output of the initial block.
+            filters: The number of filters in each stage.
+            depth: How many times a stage repeats `layout`.
+            layout: The layers before the pooling, as for `conv_block`.
+            **options: More options for `conv_block`.
+
+        Returns:
+            The tensor for the head.
+        """
         for count in filters:
             inputs = conv_block(inputs, f"{layout * depth}p", filters=count, **options)
         return inputs
@@ -59,8 +84,18 @@ class ResNet(_Classifier):
         return super().default_config() + {"head/layout": "Vf"}
 
     @classmethod
-    def body(cls, inputs: Any, filters: Sequence[int] = (16, 32, 64), depth: int = 1, **options: Any) -> Any:
-        """A stage for each of `filters`, of `depth` blocks."""
+    def body(cls, inputs: KerasTensor, filters: Sequence[int] = (16, 32, 64), depth: int = 1, **options: object) -> Any:
+        """Build the stages.
+
+        Args:
+            inputs: The output of the initial block.
+            filters: The number of filters in each stage.
+            depth: The number of residual blocks in a stage.
+            **options: More options for `conv_block`.
+
+        Returns:
+            The tensor for the head.
+        """
         outputs = conv_block(inputs, "cna", filters=filters[0], **options)
         for stage, count in enumerate(filters):
             for block in range(depth):
@@ -79,8 +114,20 @@ class UNet(_Classifier):
         return super().default_config() + {"head/layout": "c", "head/kernel_size": 1}
 
     @classmethod
-    def body(cls, inputs: Any, filters: Sequence[int] = (16, 32, 64), layout: str = "cna cna", **options: Any) -> Any:
-        """A level for each of `filters`, with the `layout` on the way down and on the way up."""
+    def body(
+        cls, inputs: KerasTensor, filters: Sequence[int] = (16, 32, 64), layout: str = "cna cna", **options: object
+    ) -> Any:
+        """Build the encoder and the decoder.
+
+        Args:
+            inputs: The output of the initial block.
+            filters: The number of filters at each level.
+            layout: The layers of a level, on the way down and on the way up, as for `conv_block`.
+            **options: More options for `conv_block`.
+
+        Returns:
+            The tensor for the head.
+        """
         skips = [conv_block(inputs, layout, filters=filters[0], **options)]
         for count in filters[1:]:
             skips.append(conv_block(skips[-1], f"p {layout}", filters=count, **options))
@@ -93,9 +140,8 @@ class UNet(_Classifier):
 
 def _cropped_to(like: Any, outputs: Any) -> Any:
     """Pooling rounds an odd size up, so the way back has one too many."""
-    extra = [
-        (0, (size or 0) - (wanted or 0)) for size, wanted in zip(outputs.shape[1:-1], like.shape[1:-1], strict=True)
-    ]
+    sizes = zip(outputs.shape[1:-1], like.shape[1:-1], strict=True)
+    extra = [(0, (size or 0) - (wanted or 0)) for size, wanted in sizes]
     if not any(end for _, end in extra):
         return outputs
     return getattr(layers, f"Cropping{len(extra)}D")(extra if len(extra) > 1 else extra[0])(outputs)

@@ -31,14 +31,9 @@ def _spatial(name: str, rank: int) -> Any:
 
 
 def _convolution(name: str) -> Callable[..., Any]:
-    def make(
-        rank: int, filters: int, kernel_size: Any, strides: Any, padding: str, dilation_rate: Any, use_bias: bool
-    ) -> Any:
-        return [
-            _spatial(name, rank)(filters, kernel_size, strides, padding, dilation_rate=dilation_rate, use_bias=use_bias)
-        ]
-
-    return make
+    return lambda rank, filters, kernel_size, strides, padding, dilation_rate, use_bias: [
+        _spatial(name, rank)(filters, kernel_size, strides, padding, dilation_rate=dilation_rate, use_bias=use_bias)
+    ]
 
 
 def _pooling(name: str) -> Callable[..., Any]:
@@ -68,11 +63,21 @@ _LETTERS: dict[str, Callable[..., list[Any]]] = {
 }
 
 
-def conv_block(inputs: Any, layout: str = "", **options: Any) -> Any:
-    """Apply the layers that `layout` spells, as in `conv_block(x, 'cna cnap f', filters=[16, 32], units=10)`.
+def conv_block(inputs: keras.KerasTensor, layout: str = "", **options: object) -> Any:
+    """Apply a stack of layers. The manual's page on architectures lists the letters and the options.
 
-    An option is one value for all the layers that take it, or a list with a value for each. The manual's page
-    on architectures lists the letters and the options.
+    Args:
+        inputs: The tensor to start from.
+        layout: A letter for each layer, such as `'cna'` for convolution, normalization and activation.
+        **options: Each is one value for all the layers that take it, or a list with a value for each.
+
+    Returns:
+        The output of the last layer.
+
+    Examples:
+        >>> from batchflow_lite.models.tf.blocks.conv_block import conv_block
+        >>> conv_block(keras.Input((8, 8, 1)), "cna cnap f", filters=[16, 32], units=10).shape
+        (None, 10)
     """
     letters = layout.replace(" ", "")
     options = {_SYNONYMS.get(name, name): value for name, value in options.items()}
@@ -87,10 +92,8 @@ def conv_block(inputs: Any, layout: str = "", **options: Any) -> Any:
             raise ValueError(f"The layout {layout!r} has {uses[name]} layers that take {name!r}, but found {value}.")
     if missing := [name for name in uses if name not in options and name not in _DEFAULTS]:
         raise TypeError(f"The layout {layout!r} needs {missing[0]!r}.")
-    values = {
-        name: iter(each if isinstance(each, list) else [each] * uses[name])
-        for name, each in (_DEFAULTS | options).items()
-    }
+    options = _DEFAULTS | options
+    values = {name: iter(each if isinstance(each, list) else [each] * uses[name]) for name, each in options.items()}
 
     outputs, branches = inputs, []
     for letter in letters:
@@ -105,9 +108,8 @@ def conv_block(inputs: Any, layout: str = "", **options: Any) -> Any:
                 raise ValueError(
                     f"In the layout {layout!r}, {letter!r} is given flat items, of shape {outputs.shape[1:]}."
                 )
-            for layer in _LETTERS[letter](
-                len(outputs.shape) - 2, *(next(values[name]) for name in _options_of(letter))
-            ):
+            arguments = [next(values[name]) for name in _options_of(letter)]
+            for layer in _LETTERS[letter](len(outputs.shape) - 2, *arguments):
                 outputs = layer(outputs)
     if branches:
         raise ValueError(f"The layout {layout!r} has an 'R' with no '+', '*' or '.' to end it.")
@@ -124,8 +126,6 @@ def _shortcut(start: keras.KerasTensor, end: keras.KerasTensor, any_channels: bo
         return start
     if len(start.shape) == 2:
         return layers.Dense(end.shape[-1])(start)
-    strides = [
-        round(before / after) if before and after else 1
-        for before, after in zip(start.shape[1:-1], end.shape[1:-1], strict=True)
-    ]
+    sizes = zip(start.shape[1:-1], end.shape[1:-1], strict=True)
+    strides = [round(before / after) if before and after else 1 for before, after in sizes]
     return _spatial("Conv{}D", len(strides))(end.shape[-1], 1, strides)(start)

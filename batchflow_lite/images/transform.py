@@ -1,32 +1,46 @@
-"""Applying a change to some items of some components, and reading its arguments."""
+"""Applying a transform to selected images, and parsing its arguments."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 from batchflow_lite.data.batch import AnyBatch, Batch, as_names, random_of, set_component
 from batchflow_lite.data.items import choose
 from batchflow_lite.data.per_item import PerItem
+from batchflow_lite.data.types import Names
 from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.rows import stack_items
 
 _END = 1 - 1e-9
-#: How far across and down its room a box stands.
+#: A box's offset, as a fraction of the free space across and down.
 _ORIGINS = {
     "top_left": (0, 0), "top_right": (_END, 0), "bottom_left": (0, _END), "bottom_right": (_END, _END),
     "center": (_END / 2, _END / 2), "random": None,
 }  # fmt: skip
 
 
-class Part(NamedTuple):
+#: One number, several, or `P(...)` with either for each item.
+Numbers: TypeAlias = float | Sequence[float | None] | np.ndarray | PerItem
+Origin: TypeAlias = str | Numbers
+
+
+class Selection(TypedDict, total=False):
+    """The keywords that every image action takes: which components and items it changes."""
+
+    src: Names
+    dst: Names
+    p: Numbers | None
+
+
+class ImageGroup(NamedTuple):
     """Images of one shape from one component."""
 
-    #: Items × rows × columns × channels. A change returns a new array, and leaves this one as it is.
+    #: Items × rows × columns × channels. A transform returns a new array, and leaves this one as it is.
     images: np.ndarray
     #: Their rows in the batch.
     rows: np.ndarray
@@ -49,32 +63,35 @@ def is_mask(name: str) -> bool:
 
 def apply(
     batch: AnyBatch,
-    change: Callable[[Part], np.ndarray],
-    src: Any,
-    dst: Any,
-    p: Any,
+    transform: Callable[[ImageGroup], np.ndarray],
+    on: Selection,
     *,
     moves_pixels: bool = False,
     any_size: bool = False,
     item_by_item: bool = False,
 ) -> AnyBatch:
-    """Change the chosen items of each source.
+    """Transform the chosen items of each source.
 
     With no `src`, masks follow their images if pixels move. They must be of the same size, unless `any_size`.
-    `item_by_item` is for a change that gives each item a shape of its own.
+    `item_by_item` is for a transform that gives each item a shape of its own.
     """
+    if extra := on.keys() - Selection.__optional_keys__:
+        raise TypeError(f"This action got an unexpected keyword argument {min(extra)!r}.")
+    src, dst = on.get("src"), on.get("dst")
     sources = as_names(src) or ("images",)
     if src is None and dst is None and moves_pixels:
         sources += tuple(name for name in _mask_names(*batch.components, *vars(batch)) if _holds_images(batch, name))
     destinations = as_names(dst) or sources
     if len(destinations) != len(sources):
         raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}.")
-    arrays, chosen = [images_in(batch, name) for name in sources], choose(batch, p)
+    arrays, chosen = [images_in(batch, name) for name in sources], choose(batch, on.get("p"))
     if moves_pixels and not any_size and len(arrays) > 1:
         _check_aligned(sources, arrays)
     for source, destination, images in zip(sources, destinations, arrays, strict=True):
         if len(images):
-            images = _change(images, change, chosen, is_mask(source) or source == "labels", item_by_item)
+            images = _transform_component(
+                images, transform, chosen, is_mask(source) or source == "labels", item_by_item
+            )
         set_component(batch, destination, images)
     return batch
 
@@ -112,11 +129,11 @@ def _check_aligned(names: tuple[str, ...], arrays: list[np.ndarray]) -> None:
             raise ItemError(f"has the shapes {found}, which cannot be moved together. Resize them first.", row)
 
 
-def _change(
-    images: np.ndarray, change: Callable[[Part], np.ndarray], chosen: Any, mask: bool, item_by_item: bool
+def _transform_component(
+    images: np.ndarray, transform: Callable[[ImageGroup], np.ndarray], chosen: Any, mask: bool, item_by_item: bool
 ) -> np.ndarray:
-    def change_rows(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        changed = change(Part(pixels[..., None] if pixels.ndim == 3 else pixels, rows, mask))
+    def transform_rows(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        changed = transform(ImageGroup(pixels[..., None] if pixels.ndim == 3 else pixels, rows, mask))
         return changed[..., 0] if pixels.ndim == 3 and changed.shape[3] == 1 else changed
 
     everything = np.arange(len(images))
@@ -124,9 +141,9 @@ def _change(
     tried = rows if len(rows) else everything[:1]  # the type of the result must not depend on the draw
     changed: Any
     if images.dtype == object or item_by_item:
-        changed = [change_rows(images[row][None], everything[row : row + 1])[0] for row in tried]
+        changed = [transform_rows(images[row][None], everything[row : row + 1])[0] for row in tried]
     else:
-        changed = change_rows(images if len(tried) == len(images) else images.take(tried, 0), tried)
+        changed = transform_rows(images if len(tried) == len(images) else images.take(tried, 0), tried)
         if len(rows) == len(images):
             return changed  # type: ignore[no-any-return]
         if changed.shape[1:] == images.shape[1:]:
@@ -162,8 +179,8 @@ def shapes(batch: Batch, value: Any, name: str) -> np.ndarray:
     return found
 
 
-def placer(batch: Batch, origin: Any) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """A function from items' rows, and the room that each box has to move in, to the boxes' (x, y) corners.
+def corner_sampler(batch: Batch, origin: Any) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A function from items' rows, and the free space around each box, to the boxes' (x, y) corners.
 
     Any draw is made here, once, so that a mask gets the same place as its image.
     """
@@ -171,11 +188,11 @@ def placer(batch: Batch, origin: Any) -> Callable[[np.ndarray, np.ndarray], np.n
     if given.dtype.kind == "U":
         kinds = set(given.ravel().tolist())
         check_names("origin", kinds, _ORIGINS)
-        shares = random_of(batch).random((len(batch), 2)) if "random" in kinds else np.empty((len(batch), 2))
+        fractions = random_of(batch).random((len(batch), 2)) if "random" in kinds else np.empty((len(batch), 2))
         for kind in kinds - {"random"}:
-            shares[given == kind] = _ORIGINS[kind]
+            fractions[given == kind] = _ORIGINS[kind]
     else:
-        shares = numbers(batch, origin, "origin", 2)
+        fractions = numbers(batch, origin, "origin", 2)
         if not (given.dtype.kind == "f" and given.min() >= 0 and given.max() < 1):
-            return lambda rows, room: np.rint(shares[rows]).astype(int)
-    return lambda rows, room: (shares.take(rows, 0) * (room + np.sign(room))).astype(int)
+            return lambda rows, space: np.rint(fractions[rows]).astype(int)
+    return lambda rows, space: (fractions.take(rows, 0) * (space + np.sign(space))).astype(int)
