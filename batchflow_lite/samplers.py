@@ -14,6 +14,10 @@ from batchflow_lite.parallel.ordering import wait_in_order
 from batchflow_lite.rng import Seed, as_seed, make_rng
 from batchflow_lite.rows import Array
 
+Bound = float | Sequence[float] | np.ndarray | None
+Transform = Callable[[np.ndarray], np.ndarray]
+Histogram = tuple[np.ndarray, Sequence[np.ndarray]]
+
 _ALIASES = {
     "n": "normal", "u": "uniform", "g": "gamma", "b": "beta", "e": "exponential", "c": "choice",
     "mvn": "multivariate_normal", "mn": "multinomial", "randint": "integers",
@@ -93,7 +97,7 @@ class Sampler:
             self._own = make_rng(self.seed)
         return self._own
 
-    def apply(self, transform: Callable[[np.ndarray], np.ndarray]) -> Sampler:
+    def apply(self, transform: Transform) -> Sampler:
         """Transform the points.
 
         Args:
@@ -105,11 +109,7 @@ class Sampler:
         return _Combined(transform, (self,))
 
     def truncate(
-        self,
-        high: Array | None = None,
-        low: Array | None = None,
-        expr: Callable[[np.ndarray], Array] | None = None,
-        prob: float = 0.5,
+        self, high: Bound = None, low: Bound = None, expr: Transform | None = None, prob: float = 0.5
     ) -> Sampler:
         """Keep the points with `low <= expr(points) <= high`, or with no bounds those for which `expr` is true.
 
@@ -216,12 +216,7 @@ class HistoSampler(Sampler):
         seed: The seed of its own generator.
     """
 
-    def __init__(
-        self,
-        histo: tuple[np.ndarray, Sequence[np.ndarray]] | None = None,
-        edges: Array | None = None,
-        seed: Seed = None,
-    ) -> None:
+    def __init__(self, histo: Histogram | None = None, edges: Array | None = None, seed: Seed = None) -> None:
         super().__init__(seed)
         if (histo is None) == (edges is None):
             raise TypeError("Give HistoSampler either `histo` or `edges`.")

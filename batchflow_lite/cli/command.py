@@ -12,7 +12,7 @@ from typing import Any
 from batchflow_lite.errors import DivergenceError, HookError, TableError
 
 _COMMANDS = {
-    "train": "train the model, going on from its saved weights and log",
+    "train": "train the model, resuming from its saved weights and log",
     "test": "print the loss on the test data",
     "evaluate": "write the model's results for the evaluation data",
     "build": "check the file, and print the model",
@@ -55,14 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("saved_file", help="a pipeline from batchflow_lite.save")
     command.add_argument("table", help="a CSV, TSV, Parquet, JSON Lines or xlsx file")
     command.add_argument("-o", "--output", required=True, help="the table to write: the same rows, with the results")
-    command.add_argument(
-        "--read",
-        action="append",
-        default=[],
-        type=_option,
-        metavar="NAME=VALUE",
-        help="an option for reading the table, such as decimal=,",
-    )
+    about = "an option for reading the table, such as decimal=,"
+    command.add_argument("--read", action="append", default=[], type=_option, metavar="NAME=VALUE", help=about)
     _add_common(command, "let the saved file run code of its own")
     return parser
 
@@ -101,11 +95,5 @@ def _run_job(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     from batchflow_lite.cli.predict import predict_table
 
-    predict_table(
-        arguments.saved_file,
-        arguments.table,
-        arguments.output,
-        dict(arguments.read),
-        arguments.trust,
-        not arguments.quiet,
-    )
+    paths = arguments.saved_file, arguments.table, arguments.output
+    predict_table(*paths, dict(arguments.read), arguments.trust, bar=not arguments.quiet)

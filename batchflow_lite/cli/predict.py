@@ -39,7 +39,7 @@ def predict_table(saved: str, table: str, output: str, options: Mapping[str, Any
         for name, column in dataset.columns.items()
     }
     for name, value in results.items():
-        for key, each in (value if isinstance(value, dict) else _numbered(name, value)).items():
+        for key, each in _as_columns(name, value).items():
             while key in columns:
                 key = f"predicted_{key}"
             columns[key] = each
@@ -47,18 +47,15 @@ def predict_table(saved: str, table: str, output: str, options: Mapping[str, Any
         write(columns)
 
 
-def _numbered(name: str, value: Any) -> dict[str, Any]:
-    return (
-        {f"{name}_{number}": each for number, each in enumerate(value)} if isinstance(value, tuple) else {name: value}
-    )
+def _as_columns(name: str, value: Any) -> dict[str, Any]:
+    """A result as named columns."""
+    if isinstance(value, tuple):
+        return {f"{name}_{number}": each for number, each in enumerate(value)}
+    return value if isinstance(value, dict) else {name: value}
 
 
 def _result_names(pipeline: Pipeline) -> list[str]:
     steps = dry_run(state_of(pipeline)).bound
-    first = next(
-        (n for n, each in enumerate(steps) if any(isinstance(step, ModelStep) for step in each.step.walk())), 0
-    )
-    written = (
-        name for each in steps[first:] for kind, name in sorted(each.effects.writes, key=str) if kind is Resource.BATCH
-    )
-    return list(dict.fromkeys(written))
+    with_model = (n for n, each in enumerate(steps) if any(isinstance(step, ModelStep) for step in each.step.walk()))
+    writes = (write for each in steps[next(with_model, 0) :] for write in sorted(each.effects.writes, key=str))
+    return list(dict.fromkeys(name for kind, name in writes if kind is Resource.BATCH))

@@ -14,6 +14,8 @@ from batchflow_lite.parallel.ordering import wait_in_order
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+Names = str | Sequence[str]
+
 _locks: dict[str, threading.RLock] = {}
 
 
@@ -28,16 +30,9 @@ class Traits(NamedTuple):
 @overload
 def action(method: Method, /) -> Method: ...
 @overload
+def action(*, pure: bool = False, use_lock: bool | str = False, no_eval: Names = ()) -> Callable[[Method], Method]: ...
 def action(
-    *, pure: bool = False, use_lock: bool | str = False, no_eval: str | Sequence[str] = ()
-) -> Callable[[Method], Method]: ...
-def action(
-    method: Callable[..., object] | None = None,
-    /,
-    *,
-    pure: bool = False,
-    use_lock: bool | str = False,
-    no_eval: str | Sequence[str] = (),
+    method: Method | None = None, /, *, pure: bool = False, use_lock: bool | str = False, no_eval: Names = ()
 ) -> Any:
     """Make a batch method a pipeline step. It must return a batch, usually `self`.
 

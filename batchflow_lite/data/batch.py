@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from batchflow_lite.data.actions import action
-from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.index import DatasetIndex, Items
 from batchflow_lite.data.sources import Column, count_rows, read_source
 from batchflow_lite.data.table_sources import table_source
 from batchflow_lite.data.types import Ids, Names, Source
@@ -47,17 +47,15 @@ class RunContext:
     first_batch: int = 0
     total: int | None = None
     batch_sizes: tuple[int, ...] = ()
-    #: The error of a step that ran late. It names its own batch, not the one under way when it was raised.
+    #: The error of a step that ran late. It names its own batch, not the current one when it was raised.
     deferred_error: Exception | None = None
     _sources: dict[Any, tuple[Any, dict[str, Column]]] = field(default_factory=dict)
 
     def read(self, source: Any, how: Any, read: Callable[[], dict[str, Column]]) -> dict[str, Column]:
         """`read()`, remembered so that an action that loads does not read its source for each batch."""
         parts = dict(source) if isinstance(source, Mapping) else dict(enumerate(_as_tuple(source)))
-        identity = tuple(
-            (name, part if isinstance(part, str | os.PathLike) else id(part)) for name, part in parts.items()
-        )
-        key = identity, how
+        identity = [(name, part if isinstance(part, str | os.PathLike) else id(part)) for name, part in parts.items()]
+        key = tuple(identity), how
         with _reading:
             if key not in self._sources:
                 if len(self._sources) == MAX_SOURCES_KEPT:
@@ -67,7 +65,7 @@ class RunContext:
 
 
 class _Derived(Generic[Value]):
-    """A property that gives way to a component of the same name, such as a column called `size`."""
+    """A property that is overridden by a component of the same name, such as a column called `size`."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute
@@ -120,11 +118,7 @@ class Batch:
                 setattr(cls, f"_{name}_", member.for_one_item)
 
     def __init__(
-        self,
-        index: DatasetIndex | int | Ids,
-        dataset: Dataset | None = None,
-        pipeline: object = None,
-        preloaded: Source = None,
+        self, index: Items, dataset: Dataset | None = None, pipeline: object = None, preloaded: Source = None
     ) -> None:
         self._index = self._whole = index if isinstance(index, DatasetIndex) else DatasetIndex(index)
         self._positions = self._whole.positions
@@ -276,7 +270,7 @@ class Batch:
         batches: Sequence[Batch],
         batch_size: int | None = None,
         components: Names = None,
-        batch_class: type[Batch] | None = None,
+        batch_class: BatchClass = None,
     ) -> tuple[Batch, Batch | None]:
         """Join the items of several batches.
 
@@ -442,6 +436,9 @@ class Batch:
             This batch.
         """
         return self
+
+
+BatchClass = type[Batch] | None
 
 
 class Item:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch, declared_for, refuse_reserved
-from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.batch import Batch, BatchClass, declared_for, refuse_reserved
+from batchflow_lite.data.index import DatasetIndex, Items
 from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
@@ -38,11 +38,7 @@ class Dataset(Splittable):
     """
 
     def __init__(
-        self,
-        index: DatasetIndex | int | Ids,
-        batch_class: type[Batch] = Batch,
-        preloaded: Source = None,
-        **attributes: object,
+        self, index: Items, batch_class: type[Batch] = Batch, preloaded: Source = None, **attributes: object
     ) -> None:
         if not (isinstance(batch_class, type) and issubclass(batch_class, Batch)):
             raise TypeError(f"Expected a subclass of Batch as `batch_class`, found {batch_class!r}.")
@@ -122,7 +118,7 @@ class Dataset(Splittable):
         *,
         classes: Sequence[str] | None = None,
         pattern: str | None = None,
-        batch_class: type[Batch] | None = None,
+        batch_class: BatchClass = None,
     ) -> Self:
         """A dataset of the files in a folder for each class, with `labels` and, on the dataset, their `classes`.
 
@@ -158,7 +154,7 @@ class Dataset(Splittable):
         return dataset
 
     @classmethod
-    def from_dataset(cls, dataset: Self, index: DatasetIndex | Ids, batch_class: type[Batch] | None = None) -> Self:
+    def from_dataset(cls, dataset: Self, index: DatasetIndex | Ids, batch_class: BatchClass = None) -> Self:
         """Take some items of a dataset.
 
         Args:
@@ -267,7 +263,7 @@ class Dataset(Splittable):
         """
         return self._with_index(self.index.create_subset(ids))
 
-    def create_batch(self, ids: DatasetIndex | Ids, pos: bool = False) -> Batch:
+    def create_batch(self, ids: DatasetIndex | Ids | Hashable, pos: bool = False) -> Batch:
         """Make one batch.
 
         Args:

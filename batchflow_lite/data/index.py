@@ -167,7 +167,7 @@ class DatasetIndex(Splittable):
         wanted, _ = _unique_ids(ids.indices if isinstance(ids, DatasetIndex) else ids)
         return self._subset_at(self._positions_of(wanted))
 
-    def create_batch(self, index: DatasetIndex | Ids, pos: bool = True, as_array: bool = False) -> Any:
+    def create_batch(self, index: DatasetIndex | Ids | Hashable, pos: bool = True, as_array: bool = False) -> Any:
         """Take the items of one batch, which may repeat.
 
         Args:
@@ -273,6 +273,10 @@ class DatasetIndex(Splittable):
         if (found < 0).any():
             raise UnknownNameError(f"The index has no item with id {_as_ids(ids)[found < 0].tolist()[0]!r}.")
         return found
+
+
+#: An index, or what one is made from.
+Items = DatasetIndex | int | Ids
 
 
 def _as_ids(ids: Any) -> np.ndarray:

@@ -38,9 +38,7 @@ def _parts(batches: Sequence[Batch], name: str) -> list[Any]:
     parts: list[Any] = [getattr(batch, name, None) for batch in batches]
     if any(each is None for each in parts):
         raise ValueError(f"Cannot merge the batches: some lack {name!r}. Name those to keep, with `components=`.")
-    if not all(
-        hasattr(each, "__len__") and len(each) == len(batch) for each, batch in zip(parts, batches, strict=True)
-    ):
+    if [len(each) if hasattr(each, "__len__") else None for each in parts] != list(map(len, batches)):
         raise ValueError(
             f"Cannot merge the batches: {name!r} does not have a row for each item. "
             "Name the components to keep, with `components=`."

@@ -16,6 +16,8 @@ from batchflow_lite.rng import Seed, permutation, read_shuffle, stream
 _DEFAULT_SEED = 0
 _ROUNDING = 1e-9
 
+Shares = float | Sequence[float]
+
 
 class Splittable(ABC):
     """The splitting that an index and a dataset share. Each split replaces the one before it."""
@@ -41,12 +43,7 @@ class Splittable(ABC):
         return self.train is not None
 
     def split(
-        self,
-        shares: float | Sequence[float] = 0.8,
-        shuffle: Seed = True,
-        *,
-        stratify: Labels = None,
-        groups: Labels = None,
+        self, shares: Shares = 0.8, shuffle: Seed = True, *, stratify: Labels = None, groups: Labels = None
     ) -> Self:
         """Set `train`, `test` and `validation`. A part with no share is `None`.
 

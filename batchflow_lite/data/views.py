@@ -23,9 +23,8 @@ def show_dataset(dataset: Dataset) -> str:
     columns = {name: column.take(first) for name, column in dataset.columns.items() if not column.error}
     components = [_describe(name, each) for name, each in columns.items()]
     components += [(name, "cannot be read", "") for name, column in dataset.columns.items() if column.error]
-    components += [
-        (name, "not preloaded", "") for name in dataset.batch_class.components if name not in dataset.columns
-    ]
+    absent = [name for name in dataset.batch_class.components if name not in dataset.columns]
+    components += [(name, "not preloaded", "") for name in absent]
     parts = {name: getattr(dataset, name) for name in ("train", "test", "validation")}
     sizes = [f"{name} {len(each):,}" for name, each in parts.items() if each is not None]
     sizes += [f"{len(dataset._folds)} folds"] * bool(dataset._folds)

@@ -22,7 +22,7 @@ MAX_SCATTERED = 20_000
 def _figure_class() -> Any:
     class Figure(import_extra("matplotlib.figure", "plot").Figure):  # type: ignore[misc]
         def closed(self) -> Any:
-            """As an ordinary figure that pyplot has let go of: a notebook would show an open one a second time."""
+            """As an ordinary figure that pyplot has closed: a notebook would show an open one a second time."""
             import_extra("matplotlib.pyplot", "plot").close(self)
             plain = object.__new__(Figure.__base__)
             plain.__dict__ = self.__dict__
@@ -42,6 +42,12 @@ def _new_figure(width: float, height: float, **grid: Any) -> tuple[Any, Any]:
     return figure, figure.subplots(**grid)
 
 
+def _with_legend(figure: Any, axes: Any) -> Any:
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
 def _literal(text: Any) -> str:
     """Text that matplotlib shows as it is, not as a formula or a hidden label."""
     return str(text).replace("$", r"\$").replace("_", "\N{ZERO WIDTH SPACE}_", str(text).startswith("_"))
@@ -59,24 +65,21 @@ def plot_histories(histories: Mapping[str, tuple[np.ndarray, np.ndarray]], log: 
             if len(steps) <= MAX_POINTS:
                 axes.plot(steps, values, label=label, marker="." if len(steps) <= 50 else None, linewidth=1.2)
                 continue
-            # A long history is drawn as its local means, in a band from its least to its greatest values.
+            # A long history is drawn as its local means, in a band from its minimum to its maximum.
             counts = np.diff(starts, append=len(steps))
             middles, means = (np.add.reduceat(each, starts) / counts for each in (steps, values))
             (line,) = axes.plot(middles, means, label=label, linewidth=1.2)
             low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
             axes.fill_between(middles, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if log is None:
-        log = all(rows.min() > 0 for _, rows in histories.values()) and any(
-            rows.max() > 100 * np.median(rows[-MAX_POINTS:]) for _, rows in histories.values()
-        )
+        is_wide = (rows.max() > 100 * np.median(rows[-MAX_POINTS:]) for _, rows in histories.values())
+        log = all(rows.min() > 0 for _, rows in histories.values()) and any(is_wide)
     axes.set(xlabel="step", yscale="log" if log else "linear")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    return figure
+    return _with_legend(figure, axes)
 
 
 def plot_confusion_matrix(matrix: np.ndarray, classes: Sequence[Any], normalize: bool = False) -> Any:
-    """Counts with a row for each true class; with `normalize`, each row's shares."""
+    """Counts with a row for each true class; with `normalize`, fractions of each row."""
     if len(classes) != len(matrix):
         raise ValueError(f"Expected a name for each of the {len(matrix)} classes, found {len(classes)}.")
     values = matrix / np.maximum(matrix.sum(1, keepdims=True), 1) if normalize else matrix
@@ -93,9 +96,8 @@ def plot_confusion_matrix(matrix: np.ndarray, classes: Sequence[Any], normalize:
     if len(classes) <= MAX_NUMBERED_CLASSES:
         for (row, column), value in np.ndenumerate(values):
             colour = "white" if value > values.max() / 2 else "black"
-            axes.text(
-                column, row, f"{value:.2f}" if normalize else value, ha="center", va="center", color=colour, size=8
-            )
+            text = f"{value:.2f}" if normalize else value
+            axes.text(column, row, text, ha="center", va="center", color=colour, size=8)
     return figure
 
 
@@ -133,27 +135,23 @@ def plot_images(images: Sequence[np.ndarray], titles: Sequence[Any], masks: Sequ
         if masks is not None:
             mask = np.atleast_3d(masks[number])
             labels = np.ma.masked_equal(mask.argmax(2) if mask.shape[2] > 1 else np.rint(mask[..., 0] * 1.0), 0)
-            extent = axes.images[0].get_extent()
-            axes.imshow(
-                (labels - 1) % 9, cmap="Set1", vmin=0, vmax=9, alpha=0.5, interpolation="nearest", extent=extent
-            )
+            tints, extent = (labels - 1) % 9, axes.images[0].get_extent()
+            axes.imshow(tints, cmap="Set1", vmin=0, vmax=9, alpha=0.5, interpolation="nearest", extent=extent)
     return figure
 
 
-def plot_lines(lines: Mapping[str, tuple[np.ndarray, np.ndarray]], across: str, up: str) -> Any:
+def plot_lines(lines: Mapping[str, tuple[np.ndarray, np.ndarray]], xlabel: str, ylabel: str) -> Any:
     """Named lines of x and y values, on axes with these labels."""
     figure, axes = _new_figure(7, 4)
     for name, (x, y) in lines.items():
         axes.plot(x, y, label=_literal(name), marker="." if len(x) <= 50 else None, linewidth=1.2)
     values = np.concatenate([y for _, y in lines.values()])
     is_wide = np.nanmin(values) > 0 and np.nanmax(values) > 30 * np.nanmin(values)
-    axes.set(xlabel=across, ylabel=up, yscale="log" if is_wide else "linear")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    return figure
+    axes.set(xlabel=xlabel, ylabel=ylabel, yscale="log" if is_wide else "linear")
+    return _with_legend(figure, axes)
 
 
-def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], across: str, up: str) -> Any:
+def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], xlabel: str, ylabel: str) -> Any:
     """For each named group of x and y values, their points, and a line through the mean at each x if some repeat."""
     figure, axes = _new_figure(6.5, 4)
     every = [each for x, _ in groups.values() for each in x]
@@ -163,9 +161,8 @@ def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], acros
         at, values = np.array(x if is_numeric else [places[str(each)] for each in x]), np.array(y, float)
         distinct = np.unique(at)
         is_grid = len(distinct) <= MAX_LINES
-        points = axes.scatter(
-            at, values, s=18, alpha=0.4 if is_grid else 0.9, label=None if is_grid else _literal(name)
-        )
+        alpha, label = (0.4, None) if is_grid else (0.9, _literal(name))
+        points = axes.scatter(at, values, s=18, alpha=alpha, label=label)
         if is_grid:
             means = [values[at == each].mean() for each in distinct]
             axes.plot(distinct, means, "-o", color=points.get_facecolor()[0][:3], label=_literal(name))
@@ -175,7 +172,5 @@ def plot_trials(groups: Mapping[str, tuple[Sequence[Any], Sequence[Any]]], acros
         ticks = places or {f"{each:g}": each for each in set(every)}
         axes.set_xticks(list(ticks.values()), map(_literal, ticks))
         axes.tick_params("x", which="minor", bottom=False, labelbottom=False)
-    axes.set(xlabel=_literal(across), ylabel=_literal(up))
-    axes.grid(alpha=0.3)
-    axes.legend()
-    return figure
+    axes.set(xlabel=_literal(xlabel), ylabel=_literal(ylabel))
+    return _with_legend(figure, axes)

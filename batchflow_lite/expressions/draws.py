@@ -101,7 +101,7 @@ class P(Expression):
         values: An array, a list or an expression, with a row for each item.
     """
 
-    _values: Any
+    _values: object
 
     def _reader(self, binder: Binder) -> Reader:
         values = R(self._values) if isinstance(self._values, Sampler) else self._values

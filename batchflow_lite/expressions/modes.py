@@ -26,9 +26,8 @@ def _update(current: Any, value: Any) -> Any:
 
 
 def _merge(current: Any, value: Any) -> Any:
-    return (
-        value if current is None or (isinstance(current, list) and not current) else _change(current, "update", value)
-    )
+    is_empty = current is None or (isinstance(current, list) and not current)
+    return value if is_empty else _change(current, "update", value)
 
 
 def _change(current: Any, method: str, value: Any) -> Any:

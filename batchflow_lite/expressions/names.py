@@ -176,6 +176,7 @@ class Letter(Bindable):
 
 
 Name = str | Expression | None
+Owner = PipelineLike | Expression | None
 
 
 @Letter
@@ -199,7 +200,7 @@ def B(name: Name = None, mode: str = "w", copy: bool = False) -> Expression:
 
 
 @Letter
-def V(name: Name, mode: str = "w", *, pipeline: PipelineLike | Expression | None = None) -> Expression:
+def V(name: Name, mode: str = "w", *, pipeline: Owner = None) -> Expression:
     """A pipeline variable.
 
     Args:
@@ -219,9 +220,7 @@ def V(name: Name, mode: str = "w", *, pipeline: PipelineLike | Expression | None
 
 
 @Letter
-def C(
-    name: Name = None, mode: str = "w", *, pipeline: PipelineLike | Expression | None = None, **default: object
-) -> Expression:
+def C(name: Name = None, mode: str = "w", *, pipeline: Owner = None, **default: object) -> Expression:
     """A value of the pipeline's config, or with no name the whole config.
 
     Args:
@@ -260,7 +259,7 @@ def D(name: Name = None, mode: str = "w") -> Expression:
 
 
 @Letter
-def M(name: Name, *, pipeline: PipelineLike | Expression | None = None) -> Expression:
+def M(name: Name, *, pipeline: Owner = None) -> Expression:
     """A model of the pipeline.
 
     Args:

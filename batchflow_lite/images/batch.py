@@ -25,6 +25,9 @@ from batchflow_lite.images.transform import images_in, is_mask, shapes
 from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.storage.files import atomic_write
 
+DType = type | str | np.dtype
+Titles = str | Sequence[object] | np.ndarray | None
+
 _NEARLY_EQUAL = 0.03
 MIN_SHOWN, _THUMBNAIL = 5, 96
 
@@ -85,9 +88,7 @@ class ImagesBatch(GeometricActions, ColorActions):
             if shape is not None:
                 self.resize(shape=shape, src=name)
             return
-        wanted = (
-            [None] * len(self) if shape is None else [tuple(each) for each in shapes(self, shape, "shape").tolist()]
-        )
+        wanted: Any = [None] * len(self) if shape is None else list(map(tuple, shapes(self, shape, "shape").tolist()))
         read = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name), frame))
         set_component(self, name, stack_items([image for image, _ in read]))
         ratios = np.log([ratio for _, ratio in read])
@@ -162,12 +163,7 @@ class ImagesBatch(GeometricActions, ColorActions):
 
     @action(pure=True)
     def to_array(
-        self,
-        dtype: np.typing.DTypeLike = np.float32,
-        channels: str | None = "last",
-        *,
-        src: Names = "images",
-        dst: Names = None,
+        self, dtype: DType = np.float32, channels: str | None = "last", *, src: Names = "images", dst: Names = None
     ) -> Self:
         """Stack the images into one array.
 
@@ -209,14 +205,7 @@ class ImagesBatch(GeometricActions, ColorActions):
     def _for_display(cls, rows: Mapping[str, Any]) -> Mapping[str, Any]:
         return {name: [_thumbnail(each) for each in values] for name, values in rows.items()}
 
-    def show(
-        self,
-        n: int = 16,
-        *,
-        src: str = "images",
-        masks: str | None = "masks",
-        titles: str | Sequence[object] | np.ndarray | None = None,
-    ) -> Any:
+    def show(self, n: int = 16, *, src: str = "images", masks: str | None = "masks", titles: Titles = None) -> Any:
         """Plot the first images.
 
         Args:
@@ -241,10 +230,9 @@ class ImagesBatch(GeometricActions, ColorActions):
 
 
 def _thumbnail(value: Any) -> Any:
-    is_image = (
-        isinstance(value, np.ndarray) and value.dtype.kind in "fiub" and value.shape[2:] in ((), (1,), (3,), (4,))
-    )
-    if not is_image or value.ndim < 2 or min(value.shape[:2]) < MIN_SHOWN:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fiub" or value.ndim < 2:
+        return value
+    if value.shape[2:] not in ((), (1,), (3,), (4,)) or min(value.shape[:2]) < MIN_SHOWN:
         return value
     pixels = value[:: -(-max(value.shape[:2]) // _THUMBNAIL), :: -(-max(value.shape[:2]) // _THUMBNAIL)]
     if pixels.dtype != np.uint8 or pixels.max() < 32:  # labels of a mask would all look black

@@ -19,7 +19,7 @@ from batchflow_lite.images.transform import (
     ImageGroup,
     Numbers,
     Origin,
-    Selection,
+    Where,
     apply,
     corner_sampler,
     numbers,
@@ -39,7 +39,7 @@ class ColorActions(Batch):
 
     @action(pure=True)
     def multiply(
-        self, multiplier: Numbers = 1.0, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
+        self, multiplier: Numbers = 1.0, clip: bool = False, preserve_type: bool = False, **on: Unpack[Where]
     ) -> Self:
         """Multiply the pixels' values.
 
@@ -47,7 +47,7 @@ class ColorActions(Batch):
             multiplier: A number, or one for each channel.
             clip: Keep values between black and white.
             preserve_type: Keep the images' type. By default the result is float32.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -55,16 +55,14 @@ class ColorActions(Batch):
         return self._combine(np.multiply, self._constant(multiplier, "multiplier"), clip, preserve_type, on)
 
     @action(pure=True)
-    def add(
-        self, term: Numbers = 1.0, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
-    ) -> Self:
+    def add(self, term: Numbers = 1.0, clip: bool = False, preserve_type: bool = False, **on: Unpack[Where]) -> Self:
         """Add to the pixels' values.
 
         Args:
             term: A number, or one for each channel.
             clip: Keep values between black and white.
             preserve_type: Keep the images' type. By default the result is float32.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -73,7 +71,7 @@ class ColorActions(Batch):
 
     @action(pure=True)
     def additive_noise(
-        self, noise: Noise, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
+        self, noise: Noise, clip: bool = False, preserve_type: bool = False, **on: Unpack[Where]
     ) -> Self:
         """Add noise.
 
@@ -81,7 +79,7 @@ class ColorActions(Batch):
             noise: The standard deviation of Gaussian noise, a `Sampler`, or a function of `size`.
             clip: Keep values between black and white.
             preserve_type: Keep the images' type. By default the result is float32.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -90,7 +88,7 @@ class ColorActions(Batch):
 
     @action(pure=True)
     def multiplicative_noise(
-        self, noise: Noise, clip: bool = False, preserve_type: bool = False, **on: Unpack[Selection]
+        self, noise: Noise, clip: bool = False, preserve_type: bool = False, **on: Unpack[Where]
     ) -> Self:
         """Multiply by noise. The Gaussian has a mean of 1.
 
@@ -98,7 +96,7 @@ class ColorActions(Batch):
             noise: The standard deviation of Gaussian noise, a `Sampler`, or a function of `size`.
             clip: Keep values between black and white.
             preserve_type: Keep the images' type. By default the result is float32.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -107,7 +105,7 @@ class ColorActions(Batch):
 
     @action(pure=True)
     def salt(
-        self, p_noise: Numbers = 0.015, color: Numbers | None = None, size: Numbers = 1, **on: Unpack[Selection]
+        self, p_noise: Numbers = 0.015, color: Numbers | None = None, size: Numbers = 1, **on: Unpack[Where]
     ) -> Self:
         """Scatter specks over the images.
 
@@ -115,7 +113,7 @@ class ColorActions(Batch):
             p_noise: The probability that a speck starts at a pixel.
             color: The specks' colour. By default, white.
             size: A speck's rows and columns.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -133,7 +131,7 @@ class ColorActions(Batch):
 
     @action(pure=True)
     def cutout(
-        self, origin: Origin = "random", shape: Numbers | None = None, color: Numbers = 0, **on: Unpack[Selection]
+        self, origin: Origin = "random", shape: Numbers | None = None, color: Numbers = 0, **on: Unpack[Where]
     ) -> Self:
         """Fill a box with a colour.
 
@@ -141,7 +139,7 @@ class ColorActions(Batch):
             origin: Where the box is, as for `crop`.
             shape: Its rows and columns.
             color: A number, or one for each channel.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -156,13 +154,13 @@ class ColorActions(Batch):
         return apply(self, cut, on)
 
     @action(pure=True)
-    def clip(self, low: Numbers = 0, high: Numbers = 255, **on: Unpack[Selection]) -> Self:
+    def clip(self, low: Numbers = 0, high: Numbers = 255, **on: Unpack[Where]) -> Self:
         """Limit the pixels' values.
 
         Args:
             low: The minimum.
             high: The maximum.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -171,12 +169,12 @@ class ColorActions(Batch):
         return apply(self, lambda group: photometry.clip(group.images, lower(group), upper(group)), on)
 
     @action(pure=True)
-    def invert(self, channels: str | int | list[int] = "all", **on: Unpack[Selection]) -> Self:
+    def invert(self, channels: str | int | list[int] = "all", **on: Unpack[Where]) -> Self:
         """Make a negative.
 
         Args:
             channels: The channels to invert. `'all'` leaves out alpha.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -193,12 +191,12 @@ class ColorActions(Batch):
         return apply(self, inverted, on)
 
     @action(pure=True)
-    def posterize(self, bits: Numbers = 4, **on: Unpack[Selection]) -> Self:
+    def posterize(self, bits: Numbers = 4, **on: Unpack[Where]) -> Self:
         """Keep the highest bits of 8-bit images.
 
         Args:
             bits: How many, from 1 to 8.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -210,13 +208,13 @@ class ColorActions(Batch):
         return apply(self, lambda group: _eight_bits(group) & kept[group.rows], on)
 
     @action(pure=True)
-    def enhance(self, layout: str = "hcbs", factor: Numbers = 1, **on: Unpack[Selection]) -> Self:
+    def enhance(self, layout: str = "hcbs", factor: Numbers = 1, **on: Unpack[Where]) -> Self:
         """Scale saturation, contrast, brightness and sharpness.
 
         Args:
             layout: What to scale, in order: saturation (`h`), contrast (`c`), brightness (`b`) and sharpness (`s`).
             factor: A factor, or one for each letter.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -226,12 +224,12 @@ class ColorActions(Batch):
         return apply(self, lambda group: photometry.enhance(group.images, layout, factors[group.rows]), on)
 
     @action(pure=True)
-    def pil_convert(self, mode: str = "L", **on: Unpack[Selection]) -> Self:
+    def pil_convert(self, mode: str = "L", **on: Unpack[Where]) -> Self:
         """Convert 8-bit images to one of Pillow's modes.
 
         Args:
             mode: The mode, such as `'L'` for grey, `'RGB'` or `'HSV'`.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -265,7 +263,7 @@ class ColorActions(Batch):
 
         return apply(self, filtered, {"src": src, "dst": dst, "p": p})
 
-    def _combine(self, operation: np.ufunc, values: _Values, clip: bool, keep: bool, on: Selection) -> Self:
+    def _combine(self, operation: np.ufunc, values: _Values, clip: bool, keep: bool, on: Where) -> Self:
         return apply(self, lambda group: photometry.arithmetic(operation, group.images, values(group), clip, keep), on)
 
     def _constant(self, value: Any, name: str) -> Callable[[ImageGroup], Any]:

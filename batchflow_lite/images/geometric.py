@@ -15,7 +15,7 @@ from batchflow_lite.images.transform import (
     ImageGroup,
     Numbers,
     Origin,
-    Selection,
+    Where,
     apply,
     corner_sampler,
     numbers,
@@ -28,6 +28,7 @@ _RESAMPLING = {"bilinear": False, 2: False, "nearest": True, 0: True}
 
 
 Resample = str | int
+Shape = Numbers | None
 
 
 class GeometricActions(Batch):
@@ -38,12 +39,7 @@ class GeometricActions(Batch):
 
     @action(pure=True)
     def resize(
-        self,
-        size: Numbers | None = None,
-        resample: Resample = "bilinear",
-        *,
-        shape: Numbers | None = None,
-        **on: Unpack[Selection],
+        self, size: Shape = None, resample: Resample = "bilinear", *, shape: Shape = None, **on: Unpack[Where]
     ) -> Self:
         """Resize to a `size` or a `shape`. A side of `None` keeps the aspect ratio.
 
@@ -51,7 +47,7 @@ class GeometricActions(Batch):
             size: The new (width, height).
             resample: `'bilinear'` or `'nearest'`.
             shape: The new (rows, columns).
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -73,11 +69,11 @@ class GeometricActions(Batch):
     def crop(
         self,
         origin: Origin = "center",
-        shape: Numbers | None = None,
+        shape: Shape = None,
         crop_boundaries: bool = False,
         *,
         fill: Numbers = 0,
-        **on: Unpack[Selection],
+        **on: Unpack[Where],
     ) -> Self:
         """Cut out a box.
 
@@ -87,7 +83,7 @@ class GeometricActions(Batch):
             shape: The box's rows and columns.
             crop_boundaries: Keep only the part of the box that lies inside the image.
             fill: The value of pixels that lie outside the original image.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -106,14 +102,14 @@ class GeometricActions(Batch):
         return apply(self, cropped, on, moves_pixels=True, item_by_item=is_varied)
 
     @action(pure=True)
-    def pad(self, border: Numbers, fill: Numbers = 0, mode: str = "const", **on: Unpack[Selection]) -> Self:
+    def pad(self, border: Numbers, fill: Numbers = 0, mode: str = "const", **on: Unpack[Where]) -> Self:
         """Add a border.
 
         Args:
             border: One width, (x, y), or (left, top, right, bottom).
             fill: The value of pixels that lie outside the original image.
             mode: How new pixels are filled: `'const'`, `'wrap'`, `'reflect'` or `'edge'`.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -128,12 +124,12 @@ class GeometricActions(Batch):
         return apply(self, padded, on, moves_pixels=True, item_by_item=isinstance(border, PerItem))
 
     @action(pure=True)
-    def flip(self, mode: str | PerItem = "lr", **on: Unpack[Selection]) -> Self:
+    def flip(self, mode: str | PerItem = "lr", **on: Unpack[Where]) -> Self:
         """Mirror the images.
 
         Args:
             mode: `'lr'` for left to right, or `'ud'` for up and down.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -146,14 +142,14 @@ class GeometricActions(Batch):
         return apply(self, flipped, on, moves_pixels=True, item_by_item=isinstance(mode, PerItem))
 
     @action(pure=True)
-    def shift(self, offset: Numbers, mode: str = "const", *, fill: Numbers = 0, **on: Unpack[Selection]) -> Self:
+    def shift(self, offset: Numbers, mode: str = "const", *, fill: Numbers = 0, **on: Unpack[Where]) -> Self:
         """Move right and down by whole pixels.
 
         Args:
             offset: The pixels to move by, as (x, y).
             mode: How new pixels are filled: `'const'`, `'wrap'`, `'reflect'` or `'edge'`.
             fill: The value of pixels that lie outside the original image.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -174,7 +170,7 @@ class GeometricActions(Batch):
         resample: Resample = "bilinear",
         *,
         fill: Numbers = 0,
-        **on: Unpack[Selection],
+        **on: Unpack[Where],
     ) -> Self:
         """Enlarge or shrink the images.
 
@@ -184,7 +180,7 @@ class GeometricActions(Batch):
             origin: Where to crop or pad, as for `crop`.
             resample: `'bilinear'` or `'nearest'`.
             fill: The value of pixels that lie outside the original image.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -213,7 +209,7 @@ class GeometricActions(Batch):
         center: Numbers | None = None,
         *,
         fill: Numbers = 0,
-        **on: Unpack[Selection],
+        **on: Unpack[Where],
     ) -> Self:
         """Rotate the images.
 
@@ -223,7 +219,7 @@ class GeometricActions(Batch):
             expand: Enlarge the result to hold the corners.
             center: The (x, y) to rotate about. By default, the middle.
             fill: The value of pixels that lie outside the original image.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -250,7 +246,7 @@ class GeometricActions(Batch):
         offset: Numbers = 0,
         resample: Resample = "bilinear",
         fill: Numbers = 0,
-        **on: Unpack[Selection],
+        **on: Unpack[Where],
     ) -> Self:
         """Scale, shear and rotate about the middle, and then move, with one resampling.
 
@@ -262,7 +258,7 @@ class GeometricActions(Batch):
             offset: The pixels to move by, as (x, y).
             resample: `'bilinear'` or `'nearest'`.
             fill: The value of pixels that lie outside the original image.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.
@@ -282,13 +278,7 @@ class GeometricActions(Batch):
 
     @action(pure=True)
     def elastic_transform(
-        self,
-        alpha: Numbers,
-        sigma: Numbers,
-        *,
-        resample: Resample = "bilinear",
-        fill: Numbers = 0,
-        **on: Unpack[Selection],
+        self, alpha: Numbers, sigma: Numbers, *, resample: Resample = "bilinear", fill: Numbers = 0, **on: Unpack[Where]
     ) -> Self:
         """Displace pixels by smoothed uniform noise from -1 to 1.
 
@@ -297,7 +287,7 @@ class GeometricActions(Batch):
             sigma: The width of the Gaussian that smooths it.
             resample: `'bilinear'` or `'nearest'`.
             fill: The value of pixels that lie outside the original image.
-            **on: `src`, `dst` and `p`, as `ImagesBatch` describes them.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
 
         Returns:
             This batch.

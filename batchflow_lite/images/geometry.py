@@ -21,9 +21,8 @@ def each_image(write: Callable[[int, Any, Any], Any], images: np.ndarray, shape:
         results = each_image(write, images.astype(np.float64), shape)
         return (results if images.dtype.kind == "f" else np.rint(results)).astype(images.dtype)
     if images.shape[3] > MAX_CHANNELS:
-        return np.concatenate(
-            [each_image(write, each.copy(), shape) for each in np.split(images, images.shape[3], 3)], 3
-        )
+        channels = np.split(images, images.shape[3], 3)
+        return np.concatenate([each_image(write, each.copy(), shape) for each in channels], 3)
     results = np.empty((len(images), *shape, images.shape[3]), images.dtype)
     for number, (image, result) in enumerate(zip(images, results, strict=True)):
         write(number, image, result)

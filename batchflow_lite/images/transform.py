@@ -29,7 +29,7 @@ Numbers: TypeAlias = float | Sequence[float | None] | np.ndarray | PerItem
 Origin: TypeAlias = str | Numbers
 
 
-class Selection(TypedDict, total=False):
+class Where(TypedDict, total=False):
     """The keywords that every image action takes: which components and items it changes."""
 
     src: Names
@@ -64,7 +64,7 @@ def is_mask(name: str) -> bool:
 def apply(
     batch: AnyBatch,
     transform: Callable[[ImageGroup], np.ndarray],
-    on: Selection,
+    on: Where,
     *,
     moves_pixels: bool = False,
     any_size: bool = False,
@@ -75,7 +75,7 @@ def apply(
     With no `src`, masks follow their images if pixels move. They must be of the same size, unless `any_size`.
     `item_by_item` is for a transform that gives each item a shape of its own.
     """
-    if extra := on.keys() - Selection.__optional_keys__:
+    if extra := on.keys() - Where.__optional_keys__:
         raise TypeError(f"This action got an unexpected keyword argument {min(extra)!r}.")
     src, dst = on.get("src"), on.get("dst")
     sources = as_names(src) or ("images",)

@@ -35,7 +35,7 @@ class SklearnModel:
         check_names("model config key", config, ["estimator", "classes"])
         if not hasattr(config.get("estimator"), "get_params"):
             raise TypeError(f"Expected a scikit-learn estimator as 'estimator', found {config.get('estimator')!r}.")
-        self.estimator = copy.deepcopy(config["estimator"])
+        self.estimator: Any = copy.deepcopy(config["estimator"])
         classes = config.get("classes")
         self.classes = np.arange(classes) if isinstance(classes, int) else classes
 

@@ -106,12 +106,9 @@ class _Replier(pickle.Pickler):
         return NotImplemented
 
 
-def _is_main(kind: type) -> bool:
-    return kind.__module__ == "__main__"
-
-
 def _is_importable(kind: type) -> bool:
-    return not _is_main(kind) and getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+    found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
+    return kind.__module__ != "__main__" and found is kind
 
 
 def _callers_class(key: int) -> type:

@@ -70,7 +70,7 @@ def _keras_settings() -> dict[str, Any]:
 
 
 class UserState:
-    """The variables of the user's modules and classes that some code uses. A worker would import them afresh."""
+    """The variables of the user's modules and classes that some code uses. A worker would import them again."""
 
     def __init__(self) -> None:
         self._seen: dict[Any, Any] = {}

@@ -79,8 +79,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         chosen["round"] = lambda value, digits=0, method="common": jinja2.filters.do_round(
             value, max(-20, min(digits, 20)), method
         )
-        grows_nothing = ("count", "length", "d", "default", "ternary")
-        self.filters = {name: each if name in grows_nothing else _limited(each) for name, each in chosen.items()}
+        unbounded = ("count", "length", "d", "default", "ternary")
+        self.filters = {name: each if name in unbounded else _limited(each) for name, each in chosen.items()}
         self.globals = {"range": _limited(range), "dict": _limited(dict)}
 
     def getattr(self, owner: Any, name: str) -> Any:
@@ -131,13 +131,13 @@ class Resolver:
 
     def __init__(self, document: Node, reader: Reader) -> None:
         self._sandbox = _Sandbox()
-        self._compile = functools.cache(self._compile_anew)
+        self._compile = functools.cache(self._compile_uncached)
         self._names = _Lazy(document.entries() | document.get("settings").entries(), self._value_of)
         self._functions = {"filename": document.file, "gpu_count": lambda: 0}
         load = functools.cache(lambda name: reader.parse(Path(document.file).parent / name).plain(reads_flags=True))
         self._functions |= dict.fromkeys(("load_json", "load_yaml"), lambda name: load(name))
         self._values: dict[int, Any] = {}
-        self._under_way: set[int] = set()
+        self._in_progress: set[int] = set()
         self._made, self._deadline = 0, time.process_time() + MAX_SECONDS
 
     def resolve(self, node: Node, local: Mapping[str, Any]) -> Node:
@@ -156,12 +156,12 @@ class Resolver:
         if not isinstance(node.value, str) or not ("{{" in node.value or "{%" in node.value):
             return node
         try:
-            work_out, names = self._compile(node.value)
+            expression, names = self._compile(node.value)
             scopes = local, self._names, self._functions
             known = {name for scope in scopes for name in scope}
             values = {name: next(scope[name] for scope in scopes if name in scope) for name in names & known}
             missing = {name: self._sandbox.undefined(unknown("setting", name, known)) for name in names - known}
-            value = _bounded(work_out(missing | values))
+            value = _bounded(expression(missing | values))
         except SpecError:
             raise
         except Exception as error:  # an expression can raise whatever its operators do
@@ -170,7 +170,7 @@ class Resolver:
         self._made += len(repr(value)) // 3
         return node.holding(value)
 
-    def _compile_anew(self, source: str) -> tuple[Callable[..., Any], set[str]]:
+    def _compile_uncached(self, source: str) -> tuple[Callable[..., Any], set[str]]:
         if len(source) > MAX_CHARACTERS:
             raise SecurityError(f"it is longer than {MAX_CHARACTERS:,} characters")
         tree = self._sandbox.parse(source)
@@ -185,8 +185,8 @@ class Resolver:
         if isinstance(node.value, dict):
             return _Lazy(node.value, self._value_of)
         if id(node) not in self._values:
-            if id(node) in self._under_way:
+            if id(node) in self._in_progress:
                 raise node.error(f"The value of {node.key} depends on itself.")
-            self._under_way.add(id(node))
+            self._in_progress.add(id(node))
             self._values[id(node)] = self.resolve(node, {}).plain(reads_flags=True)
         return self._values[id(node)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Mapping
@@ -32,15 +33,12 @@ class Layer:
     #: What a `parallel` layer applies.
     inner: list[Layer] = field(default_factory=list)
 
-    def written(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """As an entry of a file."""
-        options = {"apply": [each.written() for each in self.inner]} if self.inner else self.options
+        options = {"apply": [each.to_dict() for each in self.inner]} if self.inner else self.options
         entry = {self.kind: {key: each for key, each in options.items() if each is not None} or None, "name": self.name}
-        return entry | {
-            key: each
-            for key, each in {"inputs": self.inputs, "sink": self.is_sink, "freeze": self.is_frozen}.items()
-            if each
-        }
+        common = {"inputs": self.inputs, "sink": self.is_sink, "freeze": self.is_frozen}
+        return entry | {key: each for key, each in common.items() if each}
 
 
 class Graph:
@@ -50,7 +48,7 @@ class Graph:
         self.layers: list[Layer] = []
         self._resolver, self._templates = resolver, templates.entries()
         self._named: dict[str, Layer] = {}
-        #: For each named loop or template, what it took and the layers that it made.
+        #: For each named loop or template, its inputs and its layers.
         self._groups: dict[str, tuple[list[str], list[Layer]]] = {}
         self._counts: Counter[str] = Counter()
         self._marks: dict[str, Any] = {"tags": {}, "oldest": {}, "layers": []}
@@ -136,17 +134,16 @@ class Graph:
         options = LAYERS[kind](args)
         if kind == "reuse" and self._named[self._known(args.holding(options["target"]))].kind in ("input", "reuse"):
             raise args.error("An input or another reuse cannot be reused.")
-        self._append(
-            Layer(kind, options, name or self._new_name(kind), [] if kind == "input" else self._latest, frozen, args)
-        )
+        inputs = [] if kind == "input" else self._latest
+        self._append(Layer(kind, options, name or self._new_name(kind), inputs, frozen, args))
 
     def _target_of(self, args: Node, local: Mapping[str, Any]) -> str:
         return str(LAYERS["reuse"](self._resolver.resolve(args, local))["target"])
 
-    def _reuse_group(self, took: list[str], members: list[Layer], name: str | None, entry: Node) -> None:
-        if len(took) != len(self._latest) or any(each.kind == "input" for each in members):
-            raise entry.error(f"What is reused takes {len(took)} inputs, and must make none of its own.")
-        renamed = dict(zip(took, self._latest, strict=True))
+    def _reuse_group(self, old_inputs: list[str], members: list[Layer], name: str | None, entry: Node) -> None:
+        if len(old_inputs) != len(self._latest) or any(each.kind == "input" for each in members):
+            raise entry.error(f"What is reused takes {len(old_inputs)} inputs, and must make none of its own.")
+        renamed = dict(zip(old_inputs, self._latest, strict=True))
         for each in members:
             renamed[each.name] = name if name is not None and each is members[-1] else self._new_name("reuse")
             options = {"target": each.options["target"] if each.kind == "reuse" else each.name}
@@ -163,9 +160,7 @@ class Graph:
         self._append(layer)
 
     def _expand(self, kind: str, args: Node, local: Mapping[str, Any], frozen: bool, depth: int) -> None:
-        def resolved(node: Node) -> Node:
-            return self._resolver.resolve(node, local)
-
+        resolved = functools.partial(self._resolver.resolve, local=local)
         if kind == "debug":
             logging.getLogger("batchflow_lite").debug("%s", resolved(args).plain())
         elif kind == "assert":
@@ -173,13 +168,12 @@ class Graph:
                 raise args.error(f"The assertion {args.plain()!r} does not hold.")
         elif kind in self._templates:
             given = resolved(args.with_keys(*args.entries())).plain(reads_flags=True) or {}
-            self._add_all(
-                self._templates[kind], {**local, "args": given, "inputs": self._latest, **given}, frozen, depth
-            )
+            scope = {**local, "args": given, "inputs": self._latest, **given}
+            self._add_all(self._templates[kind], scope, frozen, depth)
         else:
             if kind == "for":
                 args = args.with_keys("range", "with_index", "iterate")
-                values: Any = range(resolved(args.get("range")).integer(least=0, most=MAX_LAYERS))
+                values: Any = range(resolved(args.get("range")).integer(minimum=0, maximum=MAX_LAYERS))
                 variable = resolved(args.get("with_index")).string("index")
             else:
                 args = args.with_keys("items", "loop_var", "iterate")

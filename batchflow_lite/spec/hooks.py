@@ -35,19 +35,14 @@ class Hook(NamedTuple):
     node: Node
     #: Gives the function to call: with the `Log` after each epoch in `train`, and elsewhere with `Results`.
     prepare: Callable[[], Callable[[Any], Any]]
-    #: The files that it writes, each with a test of whether one that exists is of its making, for these outputs.
+    #: The files that it writes, each with a test of whether one that exists was written by it, for these outputs.
     writes: Mapping[Any, Callable[..., bool]] = {}
 
 
 def read_hooks(node: Node, is_training: bool) -> list[Hook]:
     kinds: dict[str, Callable[[Node], Hook]] = {"plot": _plot} if is_training else {"output": _output, "mnist": _mnist}
     kinds["python"] = lambda args: _python(args, is_training)
-    hooks = []
-    for entry in node.items():
-        kind, args = entry.one_of("hook", kinds, ("when",))
-        if isinstance(entry.value, str) or "when" not in entry.value or entry.get("when").is_true():
-            hooks.append(kinds[kind](args))
-    return hooks
+    return [kinds[kind](args) for kind, args in node.enabled_entries("hook", kinds)]
 
 
 def read_destination(node: Node) -> list[Hook]:
@@ -97,10 +92,8 @@ def _mnist(args: Node) -> Hook:
             true = truth[name].argmax(-1) if truth[name].shape[-1] > 1 else truth[name][..., 0]
             is_right = result[name].argmax(-1) == true
             print(f"{name:<10}{'right':>8}{'items':>8}{'accuracy':>10}")
-            for label, marks in [
-                *((f"{each:g}", is_right[true == each]) for each in np.unique(true)),
-                ("all", is_right),
-            ]:
+            by_label = [(f"{each:g}", is_right[true == each]) for each in np.unique(true)]
+            for label, marks in [*by_label, ("all", is_right)]:
                 print(f"{label:<10}{marks.sum():>8}{marks.size:>8}{marks.mean():>10.1%}")
         return results
 
@@ -128,9 +121,8 @@ def _plot(args: Node) -> Hook:
         import_extra("matplotlib", "plot")
         return draw
 
-    return Hook(
-        "plot", args, prepare, dict.fromkeys(paths.values(), lambda path, outputs: b"Matplotlib" in path.read_bytes())
-    )
+    writes = dict.fromkeys(paths.values(), lambda path, outputs: b"Matplotlib" in path.read_bytes())
+    return Hook("plot", args, prepare, writes)
 
 
 def _lines(log: Log, kind: str) -> tuple[dict[str, tuple[Any, Any]], str, str]:

@@ -55,7 +55,7 @@ class Job:
         for key in ("plugin", "plugins"):
             if document.get("settings").get(key).value:
                 raise document.get("settings").get(key).error(f"{REFUSED[key]} ({key}) is not supported.")
-        self.seed = document.get("settings").get("seed").integer(None, least=-(2**63)) if seed is None else seed
+        self.seed = document.get("settings").get("seed").integer(None, minimum=-(2**63)) if seed is None else seed
         self.config = sections.read_losses(document.get("loss"), self.graph.outputs)
         self.sections = {name: Section.of(name, document.get(name)) for name in _SECTIONS if document.get(name).value}
         train = document.get("train")
@@ -108,7 +108,7 @@ class Job:
             results = hook(results)
         for each in self.sections["evaluate"].hooks:
             for path in each.writes:
-                self.report.say(f"Wrote {path}.")
+                self.report.info(f"Wrote {path}.")
         return {"result": results[0]} if results[1] is None else {"truth": results[1], "result": results[0]}
 
     def summary(self) -> str:
@@ -132,7 +132,7 @@ class Job:
         """
         yaml, text = YAML(typ="safe", pure=True), io.StringIO()
         yaml.representer.sort_base_mapping_type_on_output = False
-        yaml.dump({"model": [each.written() for each in self.graph.layers], **self.document.plain()}, text)
+        yaml.dump({"model": [each.to_dict() for each in self.graph.layers], **self.document.plain()}, text)
         return text.getvalue()
 
     # The pipelines
@@ -220,7 +220,7 @@ class Job:
     def score(self, pipeline: Pipeline, title: str | None, **options: Any) -> dict[str, float]:
         """Run a pipeline that stores `losses` for one epoch, and give their means over its items."""
         names = ["total", *self.graph.outputs]
-        with self.report.following(pipeline, title, options.get("n_iters")) as mean:
+        with self.report.progress(pipeline, title, options.get("n_iters")) as mean:
             pipeline.run(**options)
         return dict(zip(names, mean().tolist(), strict=True))
 
@@ -237,7 +237,7 @@ class Job:
     @functools.cached_property
     def description(self) -> str:
         """A digest of the layers."""
-        return digest(repr([each.written() for each in self.graph.layers]))
+        return digest(repr([each.to_dict() for each in self.graph.layers]))
 
     @property
     def settings(self) -> str:
@@ -267,7 +267,7 @@ class Job:
     def _results(self, pipeline: Pipeline, title: str | None) -> Results:
         assert pipeline.dataset is not None
         columns, positions = pipeline.dataset.columns, pipeline.dataset.index.positions
-        with self.report.following(pipeline, title, None):
+        with self.report.progress(pipeline, title, None):
             result = pipeline.collect({name: B.result[name] for name in self.graph.outputs})
         truth = {name: columns[name].take(positions) for name in result if name in columns}
         return result, truth or None
@@ -304,17 +304,17 @@ class Job:
 
     def _load(self, node: Node, saved: Weights | None, must_fit: bool) -> None:
         if saved is None:
-            self.report.say(f"There are no weights at {node.path()} yet, so training starts from new ones.")
+            self.report.info(f"There are no weights at {node.path()} yet, so training starts from new ones.")
             return
-        misfits = saved.misfits(self.model)
-        listed = ", ".join(misfits)
-        if misfits and (must_fit or set(misfits) >= set(saved.layers)):
+        mismatches = saved.mismatches(self.model)
+        listed = ", ".join(mismatches)
+        if mismatches and (must_fit or set(mismatches) >= set(saved.layers)):
             raise node.error(f"The weights at {node.path()} are of another model. These layers differ: {listed}.")
         saved.restore(self.model, self.settings)
-        if not misfits and saved.model != self.description:
-            self.report.say(f"The model has changed since the weights at {node.path()} were saved, though they fit.")
-        but = f", but for these layers, which differ: {listed}" if misfits else ""
-        self.report.say(f"Loaded the weights at {node.path()}, from epoch {saved.epoch}{but}.")
+        if not mismatches and saved.model != self.description:
+            self.report.info(f"The model has changed since the weights at {node.path()} were saved, though they fit.")
+        but = f", but for these layers, which differ: {listed}" if mismatches else ""
+        self.report.info(f"Loaded the weights at {node.path()}, from epoch {saved.epoch}{but}.")
 
 
 def _fits(stated: Sequence[int | None], found: Sequence[int]) -> bool:

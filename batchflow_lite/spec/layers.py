@@ -20,7 +20,7 @@ Options = dict[str, Any]
 
 
 def _size(node: Node) -> int:
-    return int(node.integer(most=MAX_UNITS))
+    return int(node.integer(maximum=MAX_UNITS))
 
 
 def _sizes(node: Node) -> list[int]:
@@ -28,7 +28,7 @@ def _sizes(node: Node) -> list[int]:
 
 
 def _axis(node: Node, default: Any) -> int:
-    return int(node.integer(default, least=-16, most=16))
+    return int(node.integer(default, minimum=-16, maximum=16))
 
 
 def _window(args: Node, border: str) -> Options:
@@ -37,16 +37,15 @@ def _window(args: Node, border: str) -> Options:
         raise args.get("size").expected("one to three sizes")
     if len(strides) not in (1, len(size)):
         raise args.get("strides").expected(f"one stride or {len(size)}")
-    return {
-        "size": size,
-        "strides": strides * (len(size) // len(strides)),
-        "border": args.get("border").choice(_BORDERS, border),
-    }
+    strides *= len(size) // len(strides)
+    return {"size": size, "strides": strides, "border": args.get("border").choice(_BORDERS, border)}
 
 
 def _input(args: Node) -> Options:
     args = args.with_keys("shape", "type")
-    shape = [None if each.value == "None" else each.integer(None, most=MAX_UNITS) for each in args.get("shape").items()]
+    shape = [
+        None if each.value == "None" else each.integer(None, maximum=MAX_UNITS) for each in args.get("shape").items()
+    ]
     return {"shape": shape or None, "type": args.get("type").choice(_TYPES, "float32")}
 
 
@@ -115,12 +114,14 @@ def _merge(args: Node) -> Options:
 
 
 def _dimension(args: Node) -> Options:
-    return {"dimension": args.with_keys("dimension", short="dimension").get("dimension").integer(least=-16, most=16)}
+    return {
+        "dimension": args.with_keys("dimension", short="dimension").get("dimension").integer(minimum=-16, maximum=16)
+    }
 
 
 def _transpose(args: Node) -> Options:
     args = args.with_keys("axes", "include_batch", short="axes")
-    axes = [each.integer(least=0) for each in args.get("axes").items()]
+    axes = [each.integer(minimum=0) for each in args.get("axes").items()]
     if not axes or sorted(axes) != list(range(len(axes))):
         raise args.get("axes").expected("each axis once, counted from 0")
     if not args.get("include_batch").flag(False):

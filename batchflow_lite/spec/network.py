@@ -82,9 +82,9 @@ class _Builder:
         self._made[layer.name] = steps
         for step in steps if layer.is_frozen and layer.kind != "reuse" else ():
             step.trainable = False
-        outputs: Any = functools.reduce(
-            lambda value, step: step(value), steps, inputs if len(inputs) > 1 else inputs[0]
-        )
+        outputs: Any = inputs if len(inputs) > 1 else inputs[0]
+        for step in steps:
+            outputs = step(outputs)
         if "softmax" in (layer.options.get("type"), layer.options.get("activation")) and outputs.shape[-1] == 1:
             raise ValueError("A softmax of one value is always 1. For two classes use `sigmoid`, or two units.")
         if any(size is not None and size < 1 for size in outputs.shape):
@@ -107,10 +107,8 @@ def _count_weights(layer: Layer, shape: Shape) -> int:
 
 def _dense(inputs: Any, name: str, size: list[int], flatten: bool) -> list[Any]:
     names = [*(f"{name}.{number}" for number in range(len(size) - 1)), name]
-    return [
-        *[layers.Flatten()] * flatten,
-        *(layers.Dense(units, name=each) for units, each in zip(size, names, strict=True)),
-    ]
+    first = [layers.Flatten()] * flatten
+    return first + [layers.Dense(units, name=each) for units, each in zip(size, names, strict=True)]
 
 
 def _spatial(kind: str, inputs: Any, size: list[int]) -> Any:
@@ -153,8 +151,8 @@ def _past_batch(axis: int, inputs: Any, added: int = 0) -> int:
     return axis % rank + 1
 
 
-def _reshaped(inputs: Any, name: str, change: Callable[..., Any], axis: int) -> list[Any]:
-    shape = change(inputs[0], axis).shape[1:]
+def _reshape(operation: Callable[..., Any], added: int, inputs: Any, name: str, dimension: int) -> list[Any]:
+    shape = operation(inputs[0], _past_batch(dimension, inputs, added)).shape[1:]
     return [layers.Reshape([-1 if size is None else size for size in shape], name=name)]
 
 
@@ -181,12 +179,8 @@ _KINDS: dict[str, Callable[..., list[Any]]] = {
     "embedding": lambda inputs, name, vocab_size, size: [layers.Embedding(vocab_size, size, name=name)],
     "flatten": lambda inputs, name: [layers.Flatten(name=name)],
     "merge": _merge,
-    "expand": lambda inputs, name, dimension: _reshaped(
-        inputs, name, keras.ops.expand_dims, _past_batch(dimension, inputs, 1)
-    ),
-    "squeeze": lambda inputs, name, dimension: _reshaped(
-        inputs, name, keras.ops.squeeze, _past_batch(dimension, inputs)
-    ),
+    "expand": functools.partial(_reshape, keras.ops.expand_dims, 1),
+    "squeeze": functools.partial(_reshape, keras.ops.squeeze, 0),
     "transpose": lambda inputs, name, axes: [layers.Permute([axis + 1 for axis in axes], name=name)],
     "repeat": lambda inputs, name, count: [layers.RepeatVector(count, name=name)],
 }

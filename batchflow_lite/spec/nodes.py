@@ -92,9 +92,8 @@ class Node(NamedTuple):
 
     def check_name(self, kind: str, name: str, known: Collection[str]) -> None:
         if name not in known:
-            raise self.error(
-                f"{REFUSED[name]} ({name}) is not supported." if name in REFUSED else unknown(kind, name, known)
-            )
+            refusal = name in REFUSED and f"{REFUSED[name]} ({name}) is not supported."
+            raise self.error(refusal or unknown(kind, name, known))
 
     def one_of(self, kind: str, known: Collection[str], beside: Collection[str]) -> tuple[str, Node]:
         """The name and the arguments of a list entry such as `flatten` or `dense: 10`."""
@@ -108,6 +107,13 @@ class Node(NamedTuple):
             found = f"{' and '.join(named)}. Does a line lack its dash or its indent?" if named else "none."
             raise self.error(f"Expected one {kind} in this entry, found {found}")
         return next(iter(named.items()))
+
+    def enabled_entries(self, kind: str, known: Collection[str], *beside: str) -> Iterator[tuple[str, Node]]:
+        """`one_of` for each entry of a list, skipping those whose `when` is false."""
+        for entry in self.items():
+            named = entry.one_of(kind, known, ("when", *beside))
+            if isinstance(entry.value, str) or "when" not in entry.value or entry.get("when").is_true():
+                yield named
 
     def items(self) -> list[Node]:
         """The nodes of a list. Anything else is a list of one."""
@@ -144,21 +150,20 @@ class Node(NamedTuple):
             raise self.error('A condition must lie wholly inside the braces, as in "{{ depth > 3 }}".')
         return _FLAGS.get(str(self.value).lower(), bool(self.value))
 
-    def number(self, default: Any = _REQUIRED, least: float = 0, below: float = math.inf) -> Any:
+    def number(self, default: Any = _REQUIRED, minimum: float = 0, below: float = math.inf) -> Any:
         if self.value is None and default is not _REQUIRED:
             return default
-        if not least <= (value := self._as_float()) < below:
-            raise self.expected(f"a number of at least {least}{f' and below {below}' * (below < math.inf)}")
+        if not minimum <= (value := self._as_float()) < below:
+            raise self.expected(f"a number of at least {minimum}{f' and below {below}' * (below < math.inf)}")
         return value
 
-    def integer(self, default: Any = _REQUIRED, least: int = 1, most: int = 2**63) -> Any:
+    def integer(self, default: Any = _REQUIRED, minimum: int = 1, maximum: int = 2**63) -> Any:
         if self.value is None and default is not _REQUIRED:
             return default
         value = self.value if type(self.value) is int else self._as_float()
-        if not least <= value <= most or value % 1:
-            raise self.expected(
-                f"a whole number {f'from {least} to {most:,}' if most < 2**63 else f'of at least {least}'}"
-            )
+        if not minimum <= value <= maximum or value % 1:
+            bounds = f"from {minimum} to {maximum:,}" if maximum < 2**63 else f"of at least {minimum}"
+            raise self.expected(f"a whole number {bounds}")
         return int(value)
 
     def _as_float(self) -> float:

@@ -1,4 +1,4 @@
-"""Keeping a stranger's file from writing where it should not."""
+"""Checks on the paths that an untrusted file writes to."""
 
 from __future__ import annotations
 

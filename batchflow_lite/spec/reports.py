@@ -20,16 +20,16 @@ class Report:
         self._quiet = quiet
         self._refresh: Callable[[], None] = lambda: None
 
-    def say(self, message: str) -> None:
+    def info(self, message: str) -> None:
         if not self._quiet:
             print(message, file=sys.stderr, flush=True)
 
     def attach(self, pipeline: Pipeline) -> Pipeline:
-        """The pipeline, with a step that moves the bar of `following`."""
+        """The pipeline, with a step that moves the bar of `progress`."""
         return pipeline if self._quiet else pipeline.every(lambda: self._refresh(), seconds=_REFRESH_SECONDS)
 
     @contextmanager
-    def following(
+    def progress(
         self, pipeline: Pipeline, title: str | None, max_batches: int | None
     ) -> Iterator[Callable[[], np.ndarray]]:
         """Show one epoch's run. It gives a function for the mean of each of the `losses` over the items so far."""

@@ -46,9 +46,9 @@ class Provider(NamedTuple):
         node = node.with_keys("name", "batch_size", "num_batches", "force_batch_size", *order)
         node.get("name").choice(["batch_provider"], None)
         sortagrad = node.get("sortagrad").string(None)
-        after = node.get("shuffle_after").integer(int(sortagrad is not None), least=0)
+        after = node.get("shuffle_after").integer(int(sortagrad is not None), minimum=0)
         return cls(
-            node.get("batch_size").integer(32, most=2**24),
+            node.get("batch_size").integer(32, maximum=2**24),
             node.get("num_batches").integer(None),
             node.get("force_batch_size").flag(False),
             after if node.get("randomize").flag(True) else math.inf,
@@ -75,16 +75,13 @@ class Section(NamedTuple):
         if len(sets) != 1 and (not sets or name in ("train", "evaluate")):
             raise data.expected("one list of suppliers")
         hooks = [*read_hooks(node.get("hooks"), name == "train"), *read_destination(node.get("destination"))]
-        given = node.get("weights")
-        weights = given.with_keys(
-            "initial", "best", "last", "must_exist", short="best" if name == "validate" else "initial"
-        )
+        role = "best" if name == "validate" else "initial"
+        weights = node.get("weights").with_keys("initial", "best", "last", "must_exist", short=role)
         named = {key: each for key, each in weights.entries().items() if key != "must_exist" and each.path(None)}
         if name != "train" and len(named) == 1:  # whichever the aliased section called it
-            named = {"best" if name == "validate" else "initial": next(iter(named.values()))}
-        return cls(
-            node, sets, Provider.of(node.get("provider")), hooks, named, weights.get("must_exist").flag(name != "train")
-        )
+            named = {role: next(iter(named.values()))}
+        provider = Provider.of(node.get("provider"))
+        return cls(node, sets, provider, hooks, named, weights.get("must_exist").flag(name != "train"))
 
 
 class Limits(NamedTuple):
@@ -101,7 +98,7 @@ class Limits(NamedTuple):
         new = train.get("stop_when").with_keys("epochs", "mode", "elapsed")
         count = new.get("epochs") if "epochs" in new.entries() else old.get("number")
         mode = (new if "mode" in new.entries() else old).get("mode")
-        epochs = math.inf if count.value in _ENDLESS else count.integer(math.inf, least=0)
+        epochs = math.inf if count.value in _ENDLESS else count.integer(math.inf, minimum=0)
         is_total = mode.choice(("additional", "total"), "additional") == "total"
         if is_total and train.get("log").value is None:
             raise mode.error("The mode 'total' counts the epochs in the log, so it needs a `log`.")

@@ -66,11 +66,8 @@ class Supplier(NamedTuple):
 
 def read_suppliers(data: Node) -> list[Supplier]:
     """The entries of a `data` list, checked but not opened."""
-    suppliers = []
-    for entry in data.items():
-        kind, args = entry.one_of("data supplier", _SUPPLIERS, ("when", "name"))
-        if isinstance(entry.value, str) or "when" not in entry.value or entry.get("when").is_true():
-            suppliers.append(Supplier(args, *_SUPPLIERS[kind](args)))
+    entries = data.enabled_entries("data supplier", _SUPPLIERS, "name")
+    suppliers = [Supplier(args, *_SUPPLIERS[kind](args)) for kind, args in entries]
     if not suppliers:
         raise data.expected("a list of suppliers, such as `- pickle: train.pkl`,")
     return suppliers

@@ -33,7 +33,7 @@ class Training:
         self._validates = "validate" in job.sections
         self._hooks = job.hooks("train")
         self._validation_hooks = job.hooks("validate") if self._validates else []
-        self._keeps_clock = any(each.kind == "plot" for each in self._section.hooks)
+        self._logs_time = any(each.kind == "plot" for each in self._section.hooks)
 
         named = self._section.weights
         nodes = {"last": named.get("last"), "training": named.get("best")}
@@ -44,9 +44,7 @@ class Training:
         self._nodes: dict[str, Node] = {role: node for role, node in nodes.items() if node is not None}
         self._paths = {role: job.outputs.check(node, node.path(), _holds_weights) for role, node in self._nodes.items()}
         for role in self._paths.keys() & {"training", "validation"}:
-            if any(
-                other != role and path.resolve() == self._paths[role].resolve() for other, path in self._paths.items()
-            ):
+            if [path.resolve() for path in self._paths.values()].count(self._paths[role].resolve()) > 1:
                 raise self._nodes[role].error(
                     f"The best weights at {self._paths[role]} would be replaced by others. Give each kind its own path."
                 )
@@ -62,7 +60,7 @@ class Training:
             self._log = log = Log(self._folder)
             last = job.limits.epochs + (0 if job.limits.is_total else log.epochs)
             if log.epochs >= last:
-                job.report.say(f"There is nothing to do: {log.epochs} epochs are done.")
+                job.report.info(f"There is nothing to do: {log.epochs} epochs are done.")
                 return {"training_loss_total": log.column("training_loss_total")}
             self._prepare()
             try:
@@ -72,14 +70,12 @@ class Training:
                 with deferring_interrupts():
                     self._save(None, "last", "checkpoint")
                 kept = ", ".join(dict.fromkeys(str(path) for path in self._paths.values() if path.exists()))
-                job.report.say(
-                    f"Stopped after {log.epochs} epochs. "
-                    + (f"Weights are in {kept}." if kept else "No weights were saved.")
-                )
+                saved = f"Weights are in {kept}." if kept else "No weights were saved."
+                job.report.info(f"Stopped after {log.epochs} epochs. {saved}")
                 raise
         for role in sorted(self._best.keys() & self._paths.keys()):
             news = "The best weights are in" if role in self._saved else "No epoch beat the weights in"
-            job.report.say(f"{news} {self._paths[role]}, with a {role} loss of {self._best[role].loss:.4g}.")
+            job.report.info(f"{news} {self._paths[role]}, with a {role} loss of {self._best[role].loss:.4g}.")
         return {name: log.column(name) for name in log.latest()}
 
     def _prepare(self) -> None:
@@ -96,13 +92,11 @@ class Training:
         if not job.model.model.trainable_weights:
             raise self._section.node.error("The model has no weights to train. Are all its layers frozen?")
         if any(path.exists() for path in self._paths.values()) and "initial" not in self._section.weights:
-            job.report.say("The file names no initial weights, so training starts from new ones.")
+            job.report.info("The file names no initial weights, so training starts from new ones.")
         if not self._paths:
-            job.report.say("The file names no weights to save, so the trained model will not be kept.")
-        if job.checkpoint is not None and (job.checkpoint.batches or job.checkpoint.seconds):
-            pipeline = pipeline.every(
-                self._save_checkpoint, batches=job.checkpoint.batches, seconds=job.checkpoint.seconds
-            )
+            job.report.info("The file names no weights to save, so the trained model will not be kept.")
+        if (interval := job.checkpoint) is not None and (interval.batches or interval.seconds):
+            pipeline = pipeline.every(self._save_checkpoint, batches=interval.batches, seconds=interval.seconds)
         if job.limits.seconds < math.inf:
             pipeline = pipeline.every(self._check_clock, seconds=_CLOCK_SECONDS)
         self._pipeline, self._first_epoch = pipeline, self._log.epochs
@@ -112,10 +106,10 @@ class Training:
     def _read_own(self, role: str) -> Weights:
         """The weights that training will replace, which must be this model's."""
         saved = Weights.read(self._paths[role])
-        if misfits := saved.misfits(self._job.model):
+        if mismatches := saved.mismatches(self._job.model):
             raise self._nodes[role].error(
                 f"The {'best' if role in self._best else role} weights at {self._paths[role]} are of another model, "
-                f"and would be lost. Name another path, or delete them. These layers differ: {', '.join(misfits)}."
+                f"and would be lost. Name another path, or delete them. These layers differ: {', '.join(mismatches)}."
             )
         return saved
 
@@ -133,22 +127,17 @@ class Training:
 
     def _train_epoch(self, title: str) -> None:
         job, log, provider = self._job, self._log, self._section.provider
-        # A later command goes on to new orders, also with the same seed.
+        # A later command continues with new orders, also with the same seed.
         seed = None if job.seed is None else derive_seed(job.seed, "epochs from", self._first_epoch)
         start, options = perf_counter(), {"n_epochs": 1, "n_iters": provider.num_batches, "seed": seed}
         losses = job.score(self._pipeline, title, shuffle=log.epochs >= provider.shuffle_after, **options)
         row = {f"training_loss_{name}": each for name, each in losses.items()}
-        if self._keeps_clock:
-            spent = {
-                "training_batches": len(self._pipeline.v("losses")),
-                "training_seconds": perf_counter() - start,
-            }
+        if self._logs_time:
+            spent = {"training_batches": len(self._pipeline.v("losses")), "training_seconds": perf_counter() - start}
             row |= {name: np.nanmax(log.column(name), initial=0) + each for name, each in spent.items()}
         validation = self._validate()
         with deferring_interrupts():
-            is_due = (
-                job.checkpoint is not None and job.checkpoint.epochs and (log.epochs + 1) % job.checkpoint.epochs == 0
-            )
+            is_due = job.checkpoint and job.checkpoint.epochs and (log.epochs + 1) % job.checkpoint.epochs == 0
             best = self._improved(training=losses["total"], validation=next(iter(validation.values()), math.inf))
             self._save(losses["total"], "last", *best, *["checkpoint"] * bool(is_due))
             log.add_epoch(row | validation)

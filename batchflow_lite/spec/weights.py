@@ -43,7 +43,7 @@ class Weights(NamedTuple):
     def write(self, path: Path) -> None:
         archive.write(path, "set of weights", self._asdict(), Registry())
 
-    def misfits(self, model: Any) -> list[str]:
+    def mismatches(self, model: Any) -> list[str]:
         """The layers that only one of the two has, or whose shapes differ."""
         here = {name: [tuple(each.shape) for each in layer.weights] for name, layer in _weighted(model).items()}
         there = {name: [each.shape for each in arrays] for name, arrays in self.layers.items()}
@@ -51,11 +51,11 @@ class Weights(NamedTuple):
 
     def restore(self, model: Any, settings: Any = None) -> None:
         """Give the model the layers that fit, and the optimizer's state if all fit and its settings are the same."""
-        misfits = self.misfits(model)
+        mismatches = self.mismatches(model)
         for name, layer in _weighted(model).items():
-            if name not in misfits:
+            if name not in mismatches:
                 layer.set_weights(self.layers[name])
-        if not misfits and settings == self.settings:
+        if not mismatches and settings == self.settings:
             model.set_state(self.state)
 
 

@@ -1,4 +1,4 @@
-"""Learning a column's categories, and turning them into numbers and back."""
+"""Learning a column's categories, and converting them to numbers and back."""
 
 from __future__ import annotations
 
@@ -127,9 +127,8 @@ class _Numbering(dict[Any, int]):
         self._encoding = encoding
         self._name = name
         self._is_numeric = _are_numbers(encoding.labels)
-        self._by_key: dict[Any, int] = {
-            key_of(label, self._is_numeric): number for number, label in enumerate(encoding.labels)
-        }
+        keys = [key_of(label, self._is_numeric) for label in encoding.labels]
+        self._by_key: dict[Any, int] = {key: number for number, key in enumerate(keys)}
 
     def __missing__(self, value: Any) -> int:
         key = self._key_of(value)

@@ -45,7 +45,7 @@ _SAMPLE_SIZE = 16
 
 
 class Cells:
-    """A chunk of a column of text. Each distinct value is looked at once."""
+    """A chunk of a string column. Each distinct value is looked at once."""
 
     def __init__(self, column: Any, form: ColumnFormat) -> None:
         self._form = form
@@ -87,8 +87,8 @@ class Cells:
         parsed = [_read_date(each, order or "year first", self._form.date_format) for each in self.values.to_pylist()]
         return np.where(self.is_blank, np.datetime64("NaT", "us"), np.array(parsed, "datetime64[us]"))
 
-    def texts(self) -> Any:
-        """Each row's text, as Arrow's, which is empty where it is missing."""
+    def strings(self) -> Any:
+        """Each row as an Arrow string, which is empty where it is missing."""
         return pc.if_else(self.is_blank, "", self.values).take(self.codes)
 
     def convert(self, dtype: np.dtype) -> np.ndarray:
@@ -106,7 +106,7 @@ class Cells:
 
 
 def cast_if_plain(column: Any, form: ColumnFormat) -> Any:
-    """Text as numbers or dates, if Arrow can read them all and they have no other reading; or else as it is."""
+    """Strings as numbers or dates, if Arrow can read them all and they have no other reading; or else as it is."""
     blanks = [*_USUAL_MISSING, *map(str, form.missing)]
     padded = [each for each in sample_of(column) if each.strip() not in blanks]
     sample = [each.strip() for each in padded]
@@ -152,9 +152,8 @@ def parse_as(values: np.ndarray, form: ColumnFormat) -> np.ndarray:
     fits = ~are_missing(parsed)
     if form.kind == "f":
         signs = [set(re.findall(CURRENCY, each)) for each in cells.values.to_pylist()]
-        fits &= np.array([each <= set(form.strip) for each in signs])[cells.codes] & (
-            abs(parsed) < 10**MAX_EXACT_DIGITS
-        )
+        fits &= np.array([each <= set(form.strip) for each in signs])[cells.codes]
+        fits &= abs(parsed) < 10**MAX_EXACT_DIGITS
     fits |= cells.is_blank[cells.codes] & np.array([isinstance(each, str) for each in values.tolist()])
     return parsed if fits.all() else np.where(fits, parsed.astype(object), values.astype(object))
 

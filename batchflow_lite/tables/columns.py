@@ -52,9 +52,9 @@ class TextColumn:
 
     @functools.cached_property
     def _values(self) -> np.ndarray:
-        return np.concatenate([self._exactly(Cells(each, self._form).convert(self.dtype)) for each in self._chunks])
+        return np.concatenate([self._as_exact(Cells(each, self._form).convert(self.dtype)) for each in self._chunks])
 
-    def _exactly(self, values: np.ndarray) -> np.ndarray:
+    def _as_exact(self, values: np.ndarray) -> np.ndarray:
         if self._exact is None:
             return values
         kind = int if self._exact == "int" else Decimal
@@ -75,7 +75,7 @@ class MappedText(TextColumn):
     def take_rows(self, rows: np.ndarray) -> np.ndarray:
         values = to_numpy(self._chunks[0].take(rows))
         values[values == ""] = None
-        return self._exactly(values)
+        return self._as_exact(values)
 
 
 class UnreadableColumn:
@@ -137,7 +137,7 @@ def _write(folder: Path, chunks: Iterable[Mapping[str, Any]], form: ColumnFormat
                 raise TableError(f"The column {name!r} has objects or ragged rows, which cannot be memory-mapped.")
             with (folder / f"{number}.values").open("ab") as file:
                 if is_text:
-                    offsets, values = buffers_of(Cells(values, form).texts())
+                    offsets, values = buffers_of(Cells(values, form).strings())
                     with (folder / f"{number}.ends").open("ab") as ends:
                         ends.write((offsets.astype(np.int64) + file.tell())[1 if ends.tell() else 0 :].data)
                 file.write(np.ascontiguousarray(values).view(np.uint8).data)

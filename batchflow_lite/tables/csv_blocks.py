@@ -26,7 +26,7 @@ Block = tuple[np.ndarray, dict[str, Any]]
 def read_blocks(
     path: Path, dialect: Dialect, names: Sequence[str], line: int, cast: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> Iterator[Block | int]:
-    """Blocks of the rows from this line on. If Arrow cannot go on, the last item is the line where it stopped."""
+    """Blocks of the rows from this line on. If Arrow cannot continue, the last item is the line where it stopped."""
     workers = min(count_cores(), MAX_WORKERS)
     pieces, parse = _split(path, line, dialect, workers), functools.partial(_parse, dialect, names, cast)
     while group := list(itertools.islice(pieces, 4 * workers)):

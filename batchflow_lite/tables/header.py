@@ -78,13 +78,12 @@ def _count_titles(start: list[Row], path: Path, options: ReadOptions) -> int:
         is_sparse = filled[place] == 1 < usual - (not rows[place][0]) or 2 < usual >= 2 * filled[place]
         if is_sparse or (len(rows[place]) < width and heads(place + 1)):
             continue
-        if filled[place] < usual and any(
-            follows_gap(each) and heads(each) for each in range(place + 1, len(rows))[:10]
-        ):
+        following = range(place + 1, len(rows))[:10]
+        if filled[place] < usual and any(follows_gap(each) and heads(each) for each in following):
             continue
         if place == first:
             return first + bool(follows_gap(first + 1) and heads(first + 1) and heads(first) is False)
-        # With only text below, a lone name above two cells may be the header of one column with commas in it.
+        # With only text below, a single name above two cells may be the header of one column with commas in it.
         is_title = follows_gap(place) or len(rows[first]) == width or (width > 2 and " " in rows[first][0])
         if heads(place) or (heads(place) is None and is_title):
             return place

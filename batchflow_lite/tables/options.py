@@ -64,11 +64,8 @@ class ReadOptions:
         for name in given:
             if name not in known:
                 raise TypeError(unknown("option", name, known))
-        lists = {
-            name: [given[name]]
-            for name in ("columns", "missing", "dropna", "skip_rows")
-            if type(given.get(name)) in (str, int, float)
-        }
+        may_be_single = "columns", "missing", "dropna", "skip_rows"
+        lists = {name: [given[name]] for name in may_be_single if type(given.get(name)) in (str, int, float)}
         options = cls(**{**given, **lists})
         for name in ("decimal", "thousands", "delimiter"):
             if getattr(options, name) is not None and len(getattr(options, name)) != 1:

@@ -62,9 +62,8 @@ class TotalsCheck:
     def _check_last(self, chunk: Chunk, numbers: Mapping[str, np.ndarray]) -> None:
         cells = [each[-1].as_py() for each in chunk.columns.values()]
         filled = [text for cell in cells if cell is not None and (text := str(cell).strip())]
-        adds_up = [
-            _is_close(2 * each[-1], self._sums[name]) for name, each in numbers.items() if np.nan_to_num(each[-1])
-        ]
+        last = {name: each[-1] for name, each in numbers.items() if np.nan_to_num(each[-1])}
+        adds_up = [_is_close(2 * value, self._sums[name]) for name, value in last.items()]
         is_sum = self._rows > 3 and bool(adds_up) and all(adds_up) and (len(adds_up) > 1 or len(filled) < len(cells))
         is_note = len(cells) > 2 and filled == cells[:1] and " " in filled[0]
         if is_sum or is_note or (filled and re.match(TOTAL, filled[0])):

@@ -156,3 +156,9 @@ def test_show_draws_each_image_with_its_class_and_mask():
     dataset = Dataset(4, ImagesBatch, (IMAGES, [1, 0, 1, 1], IMAGES[..., 0] > 50), classes=["a$", "b"])
     axes = dataset.next_batch(4).show(3).axes
     assert [(each.get_title(), len(each.images)) for each in axes] == [("b", 2), (r"a\$", 2), ("b", 2)]
+
+
+def test_an_unknown_keyword_is_refused():
+    batch = ImagesBatch.from_data(data={"images": np.zeros((1, 2, 2, 3), np.uint8)})
+    with pytest.raises(TypeError, match="unexpected keyword argument 'prob'"):
+        batch.flip(prob=0.5)

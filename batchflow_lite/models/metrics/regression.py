@@ -12,6 +12,8 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
 from batchflow_lite.rows import Array
 
+Weights = Sequence[float] | np.ndarray | None
+
 _TARGET, _ERROR, _ABSOLUTE = range(3)
 _CHUNK = 8192
 _ONES = np.ones(_CHUNK)
@@ -35,12 +37,7 @@ class RegressionMetrics(Metrics):
     """
 
     def __init__(
-        self,
-        targets: Array,
-        predictions: Array,
-        weights: Array | None = None,
-        multi: bool = False,
-        keep_errors: bool = True,
+        self, targets: Array, predictions: Array, weights: Weights = None, multi: bool = False, keep_errors: bool = True
     ) -> None:
         predictions = as_items(predictions, "predictions")
         targets = match_shapes(as_items(targets, "targets"), predictions)

@@ -12,6 +12,8 @@ from batchflow_lite.models.fused.feeds import read_input_configs
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.model import TFModel
 
+Filters = Sequence[int]
+
 
 class _Classifier(TFModel):
     """Takes the size of its last layer from the `classes` of its targets, unless the `head` config gives it.
@@ -52,12 +54,7 @@ class VGG(_Classifier):
 
     @classmethod
     def body(
-        cls,
-        inputs: KerasTensor,
-        filters: Sequence[int] = (16, 32),
-        depth: int = 2,
-        layout: str = "cna",
-        **options: object,
+        cls, inputs: KerasTensor, filters: Filters = (16, 32), depth: int = 2, layout: str = "cna", **options: object
     ) -> Any:
         """Build the stages.
 
@@ -84,7 +81,7 @@ class ResNet(_Classifier):
         return super().default_config() + {"head/layout": "Vf"}
 
     @classmethod
-    def body(cls, inputs: KerasTensor, filters: Sequence[int] = (16, 32, 64), depth: int = 1, **options: object) -> Any:
+    def body(cls, inputs: KerasTensor, filters: Filters = (16, 32, 64), depth: int = 1, **options: object) -> Any:
         """Build the stages.
 
         Args:
@@ -115,7 +112,7 @@ class UNet(_Classifier):
 
     @classmethod
     def body(
-        cls, inputs: KerasTensor, filters: Sequence[int] = (16, 32, 64), layout: str = "cna cna", **options: object
+        cls, inputs: KerasTensor, filters: Filters = (16, 32, 64), layout: str = "cna cna", **options: object
     ) -> Any:
         """Build the encoder and the decoder.
 
