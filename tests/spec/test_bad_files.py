@@ -71,7 +71,7 @@ BEFORE_TENSORFLOW = [
     (("model:", "include: none.yml\nmodel:"), "line 1: There is no file none.yml"),
     (("model:", f"include: [{'empty.yml, ' * 70}]\nmodel:"), "line 1: .*a job may read 64 files"),
     (before("for: {range: 1e9, iterate: [flatten]}"), "line 3: Expected a whole number from 0 to 2,000 for 'range'"),
-    (before("for: {range: 2000, iterate: [for: {range: 2000, iterate: []}]}"), "line 3: .*turns of loops"),
+    (before("for: {range: 2000, iterate: [for: {range: 2000, iterate: []}]}"), "line 3: .*loop iterations"),
     (("model:", "templates: {t: [t]}\nmodel:", *before("t")), "line 1: .*Does a template use itself"),
     (before("assert: '{{ 1 > 2 }}'"), "line 3: The assertion .* does not hold"),
     (("data.pkl", "none.pkl"), "line 7: There is no file none.pkl"),
