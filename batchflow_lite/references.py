@@ -113,7 +113,7 @@ def reachable(root: Any) -> Iterator[Any]:
                 pending.append(each)
 
 
-class VariableWatch:
+class GlobalsWatcher:
     """Tells whether the variables that some code reads have changed, other than by that code itself."""
 
     def __init__(self, code: Any) -> None:

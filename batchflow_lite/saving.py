@@ -98,7 +98,7 @@ def load(path: str | os.PathLike[str], *, trust: bool = False) -> Pipeline:
 def _declarations(state: State) -> tuple[Declaration, ...]:
     """The variables, and each model as it is now, or how to make it if it has not been made."""
     declared = [each for each in state.plan.declarations if not isinstance(each, ModelDeclaration)]
-    names = {state.fixed(each.name, "A variable's name") for each in declared}
+    names = {state.evaluate_constant(each.name, "A variable's name") for each in declared}
     declared += [InitVariable(name) for name in state.variables.names if name not in names]
     for name, declaration in state.models.declarations.items():
         if isinstance(declaration, InitModel) and not state.models.is_made(name):

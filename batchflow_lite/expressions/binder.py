@@ -172,7 +172,7 @@ class Binder:
         effects = self.effects_of(value)
         return not (effects.opaque or effects.ordered) and all(kind in SETTINGS for kind, _ in effects.reads)
 
-    def fixed(self, value: Any, role: str) -> Any:
+    def evaluate_constant(self, value: Any, role: str) -> Any:
         """The value of something that is evaluated once for each run, such as a name."""
         if not has_expression(value):
             return value

@@ -29,12 +29,12 @@ class Place(Expression):
     _pipeline: Any = None
 
     def _locate(self, binder: Binder, noted_in: set[tuple[Resource, Any]]) -> tuple[Scope, Any]:
-        name = binder.fixed(self._name, f"The name in {self!r}")
+        name = binder.evaluate_constant(self._name, f"The name in {self!r}")
         noted_in.add((self._resource, name))
         if self._pipeline is None:
             return binder.scope, name
         binder.effects.opaque = True
-        return binder.fixed(self._pipeline, f"The pipeline in {self!r}")._state, name
+        return binder.evaluate_constant(self._pipeline, f"The pipeline in {self!r}")._state, name
 
     def __repr__(self) -> str:
         name = "" if self._name is None else describe(self._name)

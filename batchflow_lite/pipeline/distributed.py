@@ -61,7 +61,7 @@ def run_replicated(state: State, options: Mapping[str, Any], replicas: int) -> N
             set_run_state(state, archive.from_bytes(_train(job, replicas), "checkpoint", REGISTRY))
     state.run_once(
         (*(step for step in state.plan.steps if isinstance(step, SaveModel)), *state.plan.after),
-        state.latest_batch("after"),
+        state.placeholder_batch("after"),
     )
 
 
@@ -125,7 +125,8 @@ class _Job:
         declarations = [
             replace(each, shared=[]) if isinstance(each, InitModel) else each
             for each in state.plan.declarations
-            if not isinstance(each, ModelDeclaration) or state.fixed(each.name, "A model's name") not in built
+            if not isinstance(each, ModelDeclaration)
+            or state.evaluate_constant(each.name, "A model's name") not in built
         ]
         steps = tuple(step for step in state.plan.steps if not isinstance(step, SaveModel))
         plan = replace(state.plan, declarations=tuple(declarations), steps=steps, before=(), after=())

@@ -71,7 +71,7 @@ def cross_validate(
     """
     state = state_of(template << {})
     steps = training_steps(state.plan)
-    names = {state.fixed(step.name, "A model's name") for step in steps}
+    names = {state.evaluate_constant(step.name, "A model's name") for step in steps}
     if len(names) != 1:
         raise ValueError(f"Expected a template that trains one model, found {len(names)}.")
     declaration = state.models.declarations.get(name := names.pop())

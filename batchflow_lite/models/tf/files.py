@@ -20,7 +20,7 @@ from batchflow_lite.errors import UntrustedFileError
 from batchflow_lite.models.fused.feeds import fill
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.config import KEYS, apply_input_config
-from batchflow_lite.models.tf.description import parts_in
+from batchflow_lite.models.tf.fingerprint import parts_in
 from batchflow_lite.models.tf.internals import layers_in
 from batchflow_lite.models.tf.network import Network, in_precision
 from batchflow_lite.models.tf.state import get_state

@@ -12,7 +12,8 @@ import keras
 from batchflow_lite.config import Config
 from batchflow_lite.models.base import BatchInfo, Buffer, FusableModel, Mode
 from batchflow_lite.models.fused.buffer import StepBuffer
-from batchflow_lite.models.tf import description, files
+from batchflow_lite.models.tf import files
+from batchflow_lite.models.tf import fingerprint as model_fingerprint
 from batchflow_lite.models.tf.blocks.calling import call_block
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.compilation.compiler import Compiler
@@ -124,8 +125,8 @@ class TFModel(FusableModel):
         build_for(network, state)
         if not network.is_built:
             return {}
-        facts = description.describe_layers(network) | description.describe_optimizer_config(network)
-        facts |= description.describe_optimizer(network) if network.model.trainable_weights else {}
+        facts = model_fingerprint.describe_layers(network) | model_fingerprint.describe_optimizer_config(network)
+        facts |= model_fingerprint.describe_optimizer(network) if network.model.trainable_weights else {}
         # A run may freeze layers as it goes, so the flags count as it found them, and as it left them.
         trainable = get_trainable(network)
         trainable = state["trainable_at_start"] if trainable == state.get("trainable") else trainable
@@ -227,7 +228,7 @@ class TFModel(FusableModel):
         self.is_stateful = any(getattr(layer, "stateful", False) for layer in network.layers)
         self._trainable_at_start = get_trainable(network)
         # Now, before tracing can change what the user's code refers to.
-        self._code = description.users_code(network)
+        self._code = model_fingerprint.users_code(network)
         self._check_if_exposed()  # the function may have put its layers away somewhere
 
     def _check_if_exposed(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule, read_count
 from batchflow_lite.errors import FileFormatError, NewerFormatError
 from batchflow_lite.models.base import get_settings, get_state, set_state
-from batchflow_lite.pipeline.callbacks.job import fingerprint_pipeline, saved_models
+from batchflow_lite.pipeline.callbacks.compatibility import fingerprint_pipeline, saved_models
 from batchflow_lite.pipeline.core import Callback, RunInfo, State
 from batchflow_lite.pipeline.engine.interrupts import deferring_interrupts
 from batchflow_lite.pipeline.serialization.registry import REGISTRY
@@ -141,7 +141,7 @@ class Checkpoint(Callback):
             path.replace(path.with_suffix(".damaged"))
         self._next = run.iterator.next_multiple(self._every)
 
-    def due(self) -> float:
+    def next_step(self) -> float:
         if self._interrupts:
             return self._iterator.done
         if not self._writes or (self._every is None and perf_counter() < self._not_before):
@@ -151,7 +151,7 @@ class Checkpoint(Callback):
             self._next = self._iterator.done if at_end else self._iterator.next_multiple(None)
         return self._next
 
-    def on_due(self) -> None:
+    def on_step(self) -> None:
         self._save()
         if self._interrupts:
             self._interrupts.clear()

@@ -35,12 +35,12 @@ class LivePlot(Callback):
         self._iterator, self._next = run.iterator, perf_counter() + MIN_PAUSE_SECONDS
 
     def on_run_end(self) -> None:
-        self.on_due()
+        self.on_step()
 
-    def due(self) -> float:
+    def next_step(self) -> float:
         return self._iterator.done if perf_counter() > self._next else math.inf
 
-    def on_due(self) -> None:
+    def on_step(self) -> None:
         start = perf_counter()
         if self._ipython.get_ipython() is not None and (lines := self._lines()):  # a script has nowhere to show it
             figure = plot_histories(lines).closed()

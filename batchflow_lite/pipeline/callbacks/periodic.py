@@ -35,20 +35,22 @@ class PeriodicCall(Callback):
 
     def on_run_begin(self, run: RunInfo) -> None:
         spec, self._iterator = self._spec, run.iterator
-        self._batches, self._seconds = self._state.fixed((spec.batches, spec.seconds), "An option of `every`")
+        self._batches, self._seconds = self._state.evaluate_constant(
+            (spec.batches, spec.seconds), "An option of `every`"
+        )
         read_count({"batches": self._batches}, "batches", least=1)
         self._called_at = self._called_at or perf_counter()
         self._schedule()
 
-    def due(self) -> float:
+    def next_step(self) -> float:
         is_time = self._seconds is not None and perf_counter() > self._called_at + self._seconds
         return max(self._iterator.done, 1) if is_time else self._due
 
-    def on_due(self) -> None:
+    def on_step(self) -> None:
         self._schedule()
         spec, state = self._spec, self._state
         try:
-            spec.function(*state.evaluate(spec.args, state.latest_batch(state.plan.callbacks.index(spec))))
+            spec.function(*state.evaluate(spec.args, state.placeholder_batch(state.plan.callbacks.index(spec))))
         except StopPipeline:
             raise
         except Exception as error:

@@ -52,7 +52,7 @@ class Validation(Callback):
 
     def on_run_begin(self, run: RunInfo) -> None:
         spec, state, self._iterator, self._fuse = self._spec, self._state, run.iterator, run.fuse
-        name, metric, self._patience, self._min_delta, self._every, batch_size = state.fixed(
+        name, metric, self._patience, self._min_delta, self._every, batch_size = state.evaluate_constant(
             (spec.name, spec.metric, spec.patience, spec.min_delta, spec.every, spec.batch_size),
             "An option of validate_model",
         )
@@ -75,10 +75,10 @@ class Validation(Callback):
     def wants_stop(self) -> bool:  # type: ignore[override]
         return self._patience is not None and self._best.waited >= max(self._patience, 1)
 
-    def due(self) -> float:
+    def next_step(self) -> float:
         return self._due
 
-    def on_due(self) -> None:
+    def on_step(self) -> None:
         self._due = self._iterator.next_multiple(self._every)
         spec, state, model = self._spec, self._state, self._score.model
         with final_weights(model):
@@ -89,15 +89,15 @@ class Validation(Callback):
                 raise
             if self._best.update(self._sign * score, self._min_delta):
                 self._weights = get_weights(model) if spec.restore_best else None
-        self._store(state.latest_batch("validation"), score)
+        self._store(state.placeholder_batch("validation"), score)
         if isinstance(spec.save_to, Variable):
-            name = state.fixed(spec.save_to._name, "A variable's name")
+            name = state.evaluate_constant(spec.save_to._name, "A variable's name")
             state.variables.stored_at.setdefault(name, []).append(state.cursor.batch)
         state.logs[self._label] = score
 
     def on_run_end(self) -> None:
         """Score any steps since the last validation, and put the best weights in place."""
         if self._iterator.done >= self._due or self._iterator.done != self._iterator.previous_multiple(self._every):
-            self.on_due()
+            self.on_step()
         if self._weights is not None:
             set_weights(self._score.model, self._weights)

@@ -32,11 +32,11 @@ class Callback:
     def on_run_begin(self, run: RunInfo) -> None:
         """Called before the first batch."""
 
-    def due(self) -> float:
-        """After how many of the run's batches to call `on_due` next."""
+    def next_step(self) -> float:
+        """After how many of the run's batches to call `on_step` next."""
         return math.inf
 
-    def on_due(self) -> None:
+    def on_step(self) -> None:
         """Called with every step so far applied."""
 
     def on_last_batch(self) -> None:

@@ -15,7 +15,7 @@ class ModelDeclaration(Declaration):
     """Says where a model comes from."""
 
     def declare(self, state: PipelineState) -> None:
-        state.models.declare(state.fixed(self.name, "A model's name"), self)
+        state.models.declare(state.evaluate_constant(self.name, "A model's name"), self)
 
     def obtain(self, name: str, state: PipelineState) -> Any:
         """The model, for a pipeline that does not have it yet."""

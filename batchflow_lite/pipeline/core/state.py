@@ -96,9 +96,9 @@ class State:
     def binder(self) -> Binder:
         return Binder(self, Batch)
 
-    def fixed(self, value: Any, role: str) -> Any:
+    def evaluate_constant(self, value: Any, role: str) -> Any:
         """The value of a name or the like, which may come from the config."""
-        return self.binder().fixed(value, role)
+        return self.binder().evaluate_constant(value, role)
 
     def evaluate(self, value: Any, batch: Batch | None = None) -> Any:
         """The value of expressions, by default outside any batch."""
@@ -106,7 +106,7 @@ class State:
             return value
         return self.binder().reader(value)(self.attach_single_batch(Batch(0)) if batch is None else batch)
 
-    def latest_batch(self, *use: int | str) -> Batch:
+    def placeholder_batch(self, *use: int | str) -> Batch:
         """An empty batch with the number of the run's latest one, and with random draws of its own for each use."""
         run = self.run or RunContext(self.cursor.seed, self.pipeline, self.dataset)
         return attach_to_run(Batch(0), run, self.cursor.batch - 1, stream(run.seed, "between", self.cursor.batch, *use))

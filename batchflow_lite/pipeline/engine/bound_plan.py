@@ -13,7 +13,7 @@ from batchflow_lite.expressions import Effects, Resource
 from batchflow_lite.pipeline.core import BindContext, BoundStep, State, Step, bind_all, run_all
 from batchflow_lite.pipeline.engine.fusion import Segment, can_read_in_bulk, find_segments
 from batchflow_lite.pipeline.engine.profile import Profile
-from batchflow_lite.pipeline.engine.queue import MAX_KEPT_BYTES, Queue
+from batchflow_lite.pipeline.engine.step_queue import MAX_KEPT_BYTES, StepQueue
 from batchflow_lite.pipeline.steps.combining import Rebatch, RebatchBuffer
 
 
@@ -56,7 +56,7 @@ class BoundPlan:
             for each in own:
                 each.run = profile.timed(each.step, each.run)
         has_user_code = self.has_own_constructor or any(each.effects.runs_user_code for each in self.bound)
-        self.queue = Queue(state, context.run, fused, profile, has_user_code)
+        self.queue = StepQueue(state, context.run, fused, profile, has_user_code)
         #: The steps that the caller runs for each batch.
         self.steps = self._route(own, fused) if fused else own
         self._tails = [self.steps[n + 1 :] for n, each in enumerate(self.steps) if isinstance(each.step, Rebatch)]

@@ -72,7 +72,7 @@ def _independent(steps: list[Step]) -> list[FittedStep]:
 
 
 def _learners(step: FittedStep, state: State) -> list[Learner]:
-    options = state.fixed(step.options, f"An option of {step.kind}")
+    options = state.evaluate_constant(step.options, f"An option of {step.kind}")
     return [LEARNERS[step.kind](", ".join(sources), **options) for sources, _ in step.links]
 
 

@@ -49,9 +49,9 @@ def find_segments(steps: Sequence[BoundStep]) -> list[Segment]:
     segments = []
     for number, call in enumerate(steps):
         if isinstance(call, BoundModelStep):
-            followers = _followers(call, steps[number + 1 :], config_may_change)
+            followers = _deferred_steps(call, steps[number + 1 :], config_may_change)
             segment = Segment(call, followers, None)
-            segment.obstacle = _obstacle(segment, steps[:number], steps[number + 1 + len(followers) :])
+            segment.obstacle = _unfusable_reason(segment, steps[:number], steps[number + 1 + len(followers) :])
             segments.append(segment)
     # What runs ahead of a waiting step must be undone if that step fails, and only waiting models can be.
     waiting = [each.call for each in segments if each.obstacle is None]
@@ -76,11 +76,11 @@ def can_read_in_bulk(steps: Sequence[BoundStep], segment: Segment) -> bool:
     )
 
 
-def _followers(call: BoundModelStep, later: Sequence[BoundStep], config_may_change: bool) -> list[BoundStep]:
+def _deferred_steps(call: BoundModelStep, later: Sequence[BoundStep], config_may_change: bool) -> list[BoundStep]:
     awaited, needed = set(call.storing.touches), 0
     for count, bound in enumerate(later, start=1):
         reads_config = any(kind in SETTINGS for kind, _ in bound.effects.reads)
-        if not (bound.can_wait and _is_private(bound.effects)) or (reads_config and config_may_change):
+        if not (bound.can_wait and _has_only_local_effects(bound.effects)) or (reads_config and config_may_change):
             break
         if bound.effects.touches & awaited:
             needed = count
@@ -88,16 +88,16 @@ def _followers(call: BoundModelStep, later: Sequence[BoundStep], config_may_chan
     return list(later[:needed])
 
 
-def _is_private(effects: Effects) -> bool:
+def _has_only_local_effects(effects: Effects) -> bool:
     """Whether these effects stay within the batch and the variables, which a queue can guard."""
     return not (effects.runs_user_code or effects.ordered) and all(
         kind in (Resource.BATCH, Resource.VARIABLE) for kind, _ in effects.writes
     )
 
 
-def _obstacle(segment: Segment, earlier: Sequence[BoundStep], later: Sequence[BoundStep]) -> str | None:
+def _unfusable_reason(segment: Segment, earlier: Sequence[BoundStep], later: Sequence[BoundStep]) -> str | None:
     call = segment.call
-    if not _is_private(call.storing):
+    if not _has_only_local_effects(call.storing):
         return "it stores its result outside the batch and the variables"
     if shared := _names(Resource.VARIABLE, call.feeding.touches) & segment.variables:
         return f"it is fed V({min(shared)!r}), which it also sets"

@@ -29,7 +29,7 @@ from batchflow_lite.pipeline.serialization.registry import REGISTRY
 from batchflow_lite.pipeline.steps.actions import Action
 from batchflow_lite.pipeline.steps.declarations import ImportModel
 from batchflow_lite.pipeline.steps.models import ModelStep
-from batchflow_lite.references import VariableWatch, class_members, is_user_code
+from batchflow_lite.references import GlobalsWatcher, class_members, is_user_code
 from batchflow_lite.storage import archive
 
 #: A cluster loses machines for reasons of its own, so there a batch is run again after its worker's death.
@@ -94,7 +94,7 @@ class Prefetcher:
         if self._executor is None:
             self._executor = Executor(self._target, min(self._depth, max_workers(self._target)))
         self._inputs, self._ahead = self._read_inputs(), self._iterator.fork()
-        self._variables = VariableWatch(_code_of([each.step for each in self._steps], self._context.batch_class))
+        self._variables = GlobalsWatcher(_code_of([each.step for each in self._steps], self._context.batch_class))
         is_local = self._target == "threads"
         self._job = (
             _job(self._steps, self._context) if is_local else _RemoteJob(self._steps, self._context, self._reads)
@@ -165,7 +165,7 @@ class _RemoteJob:
         self._config = _config_read(state.config, reads)
         self._run = RunContext(run.seed, Unavailable(), run.dataset, run.first_batch, run.total, run.batch_sizes)
         used = [step for each in self._steps for step in each.walk() if isinstance(step, ModelStep)]
-        names = {state.fixed(step.name, "A model's name") for step in used}
+        names = {state.evaluate_constant(step.name, "A model's name") for step in used}
         self._models = {name: archive.to_bytes("model", state.model(name), REGISTRY) for name in names}
         self._bound: Job | None = None
 

@@ -185,11 +185,11 @@ class Run:
         """Call the callbacks that are due, and give the number of batches until the next one, or 0 to stop."""
         done, ahead = self.iterator.done, math.inf
         for callback in self._callbacks:
-            due = callback.due()
+            due = callback.next_step()
             if due <= done:
                 self.bound_plan.queue.flush()
-                callback.on_due()
-                due = max(callback.due(), done + 1)
+                callback.on_step()
+                due = max(callback.next_step(), done + 1)
             ahead = 0 if callback.wants_stop else min(ahead, due - done)
         return ahead
 
@@ -207,7 +207,7 @@ class Run:
         self._close_bar(is_complete=True)
         self._files.close()
         if last_steps := (*(self.bound_plan.context.at_end or ()), *self.state.plan.after):
-            self.state.run_once(last_steps, self.state.latest_batch("after"))
+            self.state.run_once(last_steps, self.state.placeholder_batch("after"))
 
     def _end_workers(self) -> None:
         if self._prefetcher is not None:

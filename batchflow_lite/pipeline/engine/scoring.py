@@ -90,7 +90,7 @@ class Scorer:
         if not isinstance(model, FusableModel):
             return _plain_prediction(replace(step, feeds=feeds), model, fetch)
         if (weights := feeds.get("loss_weights", model.live_feeds.get("loss_weights"))) is not None:
-            feeds["loss_weights"] = self._state.evaluate(weights, self._state.latest_batch("validation"))
+            feeds["loss_weights"] = self._state.evaluate(weights, self._state.placeholder_batch("validation"))
         is_detailed = fetch != "loss" and can_fuse(model, "predict")
         fetches = [fetch, "loss/targets", "loss/mask", "loss/multilabel"] if is_detailed else fetch
         return replace(step, mode="predict", feeds=feeds, fetches=fetches, save_to=_RESULT), _targets_of(
@@ -231,7 +231,7 @@ def _classified(targets: Any, result: Any, multilabel: bool | None) -> Classific
 
 def _training_step(state: State, name: str) -> ModelStep:
     for step in training_steps(state.plan):
-        if state.fixed(step.name, "A model's name") == name:
+        if state.evaluate_constant(step.name, "A model's name") == name:
             return step
     raise ValueError(f"validate_model feeds {name!r} as train_model does, but no step trains it.")
 

@@ -69,7 +69,7 @@ class SaveModel(Step):
 
     def bind(self, context: BindContext) -> BoundStep:
         binder, state = context.binder(), context.state
-        name, read_path = binder.fixed(self.name, "A model's name"), binder.reader(self.path)
+        name, read_path = binder.evaluate_constant(self.name, "A model's name"), binder.reader(self.path)
         model = state.model(name)
 
         def save(batch: Batch) -> Batch:

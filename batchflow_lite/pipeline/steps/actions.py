@@ -87,7 +87,7 @@ class Action(Step):
         """`load` with its source read and checked before the first batch, if the source is the same for all."""
         if context.index is None or not context.binder().is_fixed((self.args, self.kwargs)):
             return None
-        args, kwargs = context.state.fixed((self.args, self.kwargs), "The source")
+        args, kwargs = context.state.evaluate_constant((self.args, self.kwargs), "The source")
         columns = load_columns(context.run, context.batch_class, context.index, *args, **kwargs)
         context.columns += columns.values()
         index = context.index
@@ -162,7 +162,7 @@ class CallStep(Step):
 
 class GatherMetrics(CallStep):
     def bind(self, context: BindContext) -> BoundStep:
-        kind = context.binder().fixed(self.function, "The metrics class")
+        kind = context.binder().evaluate_constant(self.function, "The metrics class")
         is_builtin = kind.__module__.startswith("batchflow_lite.")
         return CallStep(kind, self.args, self.kwargs, merging(self.save_to)).bind_as(self, context, is_builtin)
 

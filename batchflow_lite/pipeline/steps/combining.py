@@ -54,7 +54,7 @@ class Merge(Step):
 
     def bind(self, context: BindContext) -> BoundStep:
         others = _others(self.pipelines, context)
-        options = context.state.fixed(self.options, "An option of merge")
+        options = context.state.evaluate_constant(self.options, "An option of merge")
 
         def next_of(other: Any, number: int, batch: Batch) -> Batch:
             stored = state_of(other).options
@@ -95,7 +95,7 @@ class Rebatch(Step):
             return BoundStep(self, lambda batch: batch, Effects(), is_noop=True)
         if self not in context.state.plan.steps:
             raise TypeError("`rebatch` cannot stand under `*` or `@`.")
-        size, options = context.state.fixed((self.batch_size, self.options), "An option of rebatch")
+        size, options = context.state.evaluate_constant((self.batch_size, self.options), "An option of rebatch")
         read_count({"batch_size": size}, "batch_size", least=1)
         return BoundStep(
             self, RebatchBuffer(self, size, options), Effects(reads={(Resource.BATCH, None)}, edits_batch=True)

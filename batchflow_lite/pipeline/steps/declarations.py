@@ -39,7 +39,7 @@ class InitVariable(Declaration):
                 return value
             return copy.deepcopy(state.evaluate(value))  # so that no pipeline changes the plan's own list
 
-        state.variables.declare(state.fixed(self.name, "A variable's name"), initial, resets)
+        state.variables.declare(state.evaluate_constant(self.name, "A variable's name"), initial, resets)
 
     def __repr__(self) -> str:
         return f"init_variable({describe(self.name)})"
@@ -57,7 +57,7 @@ class InitModel(ModelDeclaration):
 
     def obtain(self, name: str, state: PipelineState) -> Any:
         if not self.shared:
-            source = state.fixed(self.model, "A model")
+            source = state.evaluate_constant(self.model, "A model")
             if self.mode == "dynamic" and _is_instance(source):
                 raise TypeError(
                     f"Each pipeline builds its own 'dynamic' model, but {describe(source)} is built already. "

@@ -40,7 +40,7 @@ class Dump(Step):
         from batchflow_lite.tables.writing import Write, writing
 
         check_names("argument of dump", self.options, ["dst", "fmt", "components"])
-        path = context.binder().fixed(self.path, "The path of `dump`")
+        path = context.binder().evaluate_constant(self.path, "The path of `dump`")
         fmt = format_of(path, self.fmt)
         if context.files is None:
             raise TypeError("`dump` writes one file for a whole run, so it needs a run with an end and no checkpoint.")

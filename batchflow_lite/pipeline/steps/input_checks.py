@@ -16,7 +16,7 @@ from batchflow_lite.models.fused.checks import describe_non_finite, first_non_fi
 from batchflow_lite.tables.values import are_missing, missing_error
 
 
-def refusing_missing(read_feeds: Reader, origins: set[str]) -> Reader:
+def with_finite_check(read_feeds: Reader, origins: set[str]) -> Reader:
     """`read_feeds`, with an error that names which of the `origins` a missing value came from."""
     suspects = sorted(origins)
 
@@ -24,7 +24,7 @@ def refusing_missing(read_feeds: Reader, origins: set[str]) -> Reader:
         feeds = read_feeds(batch)
         for name, values in _arrays(feeds):
             if bad := first_non_finite(values):
-                raise missing_error(_culprit(batch, suspects, bad[0]) or name, bad[1], bad[0])
+                raise missing_error(_first_missing_column(batch, suspects, bad[0]) or name, bad[1], bad[0])
         return feeds
 
     return read
@@ -68,7 +68,7 @@ def _arrays(feeds: Mapping[Any, Any]) -> Iterator[tuple[str, np.ndarray]]:
             )
 
 
-def _culprit(batch: Batch, suspects: list[str], row: int) -> str | None:
+def _first_missing_column(batch: Batch, suspects: list[str], row: int) -> str | None:
     """The first of the columns that has no finite value in this row."""
     present = {name: np.asarray(getattr(batch, name))[row : row + 1] for name in suspects if name in batch.components}
     for name, values in present.items():

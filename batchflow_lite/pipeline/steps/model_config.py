@@ -53,7 +53,7 @@ def read_model_config(given: Any, state: PipelineState) -> ModelConfig:
         if is_per_batch or effects.names_read(Resource.ITERATION) - {"total"}:
             raise ValueError(f"The model's config has {expression!r} at {key!r}, which changes at each step. {_REMEDY}")
         config[key] = value = state.evaluate(
-            expression, state.latest_batch("config", str(key)) if batch is None else batch
+            expression, state.placeholder_batch("config", str(key)) if batch is None else batch
         )
         is_repeatable = not effects.opaque or (branch in _TRAINING_KEYS and _has_only_numbers(value))
         if branch != "inputs" and is_repeatable and not (effects.ordered or Resource.BATCH in kinds):
@@ -61,7 +61,7 @@ def read_model_config(given: Any, state: PipelineState) -> ModelConfig:
     return ModelConfig(config, live_feeds, read_once)
 
 
-def checker(read_once: list[ConfigValue], state: PipelineState) -> Callable[[Batch], None]:
+def make_config_check(read_once: list[ConfigValue], state: PipelineState) -> Callable[[Batch], None]:
     """A function that refuses a training step if one of these expressions has another value by then."""
     readers = [(each, state.binder().reader(each.expression)) for each in read_once]
 

@@ -25,8 +25,8 @@ from batchflow_lite.models.base import (
 )
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Plan, Step
 from batchflow_lite.pipeline.core.plan import PipelineState
-from batchflow_lite.pipeline.steps.input_checks import check_column_order, refuse_non_finite_inputs, refusing_missing
-from batchflow_lite.pipeline.steps.model_config import checker
+from batchflow_lite.pipeline.steps.input_checks import check_column_order, refuse_non_finite_inputs, with_finite_check
+from batchflow_lite.pipeline.steps.model_config import make_config_check
 
 _KEYWORDS = ("fetches", "save_to", "feed_dict", "make_data")
 
@@ -60,14 +60,17 @@ class ModelStep(Step):
 
     def bind(self, context: BindContext) -> BoundStep:
         feeder, storer, state = context.binder(), context.binder(), context.state
-        name, fetches = feeder.fixed(self.name, "A model's name"), feeder.fixed(self.fetches, "`fetches`")
+        name, fetches = (
+            feeder.evaluate_constant(self.name, "A model's name"),
+            feeder.evaluate_constant(self.fetches, "`fetches`"),
+        )
         model, store, mode = state.model(name), storer.writer(self.save_to), self.mode
         context.models[name] = model
         named, read_once = dict(self.feeds), state.models.read_once.get(name) if mode == "train" else None
         if mode == "train":
             named = {**(model.live_feeds if isinstance(model, FusableModel) else {}), **named}
             context.trained.append(model)
-        check_config = checker(read_once, state) if read_once else None
+        check_config = make_config_check(read_once, state) if read_once else None
         fed = feeder.effects_of((self.args, self.feeds)).names_read(Resource.BATCH) - {None}
         raw = (each for each in context.columns if each.name in fed and each.name not in context.lineage)
         check_column_order(model, mode, raw)
@@ -93,7 +96,7 @@ class ModelStep(Step):
         named = {key: group(value, Expression) for key, value in name_feeds(self.args, named).items()}
         read_feeds = _feed_reader(feeder, named, check_config)
         if context.lineage or (context.run.dataset is not None and context.run.dataset.table):
-            read_feeds = refusing_missing(read_feeds, context.origins_of(fed))
+            read_feeds = with_finite_check(read_feeds, context.origins_of(fed))
         buffer = model.open_buffer(mode, fetch_names(fetches), BatchInfo(context.run.batch_sizes, "images" in fed))
 
         def run(batch: Batch) -> Batch:
@@ -128,7 +131,7 @@ def training_steps(plan: Plan) -> list[ModelStep]:
 
 def trained_models(state: PipelineState) -> dict[str, Any]:
     """The models that a pipeline trains, by name."""
-    names = sorted({state.fixed(step.name, "A model's name") for step in training_steps(state.plan)})
+    names = sorted({state.evaluate_constant(step.name, "A model's name") for step in training_steps(state.plan)})
     return {name: state.model(name) for name in names}
 
 
@@ -141,7 +144,7 @@ def _feed_reader(binder: Binder, named: Mapping[str, Any], check: Callable[[Batc
     """A function from a batch to its feeds, with those from `feed_dict` and `make_data` among them."""
     named = dict(named)
     makers = [named.pop(key) for key in ("feed_dict", "make_data") if key in named]
-    readers = [(binder.fixed(name, "A feed's name"), binder.reader(value)) for name, value in named.items()]
+    readers = [(binder.evaluate_constant(name, "A feed's name"), binder.reader(value)) for name, value in named.items()]
     if not makers and check is None:
         return lambda batch: {name: read(batch) for name, read in readers}
     read_more = binder.reader([each if isinstance(each, Expression | Mapping) else F(each)(B()) for each in makers])

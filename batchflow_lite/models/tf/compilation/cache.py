@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 
-from batchflow_lite.models.tf import description, internals
+from batchflow_lite.models.tf import fingerprint as model_fingerprint
+from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.compilation.programs import GraphProgram
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.rng import digest
@@ -30,19 +31,19 @@ def signature(network: Network, trains: bool, request: Any) -> str | None:
     model, config = network.model, network.config
     operations = [config.get("predictions"), config.get("output")]
     if (
-        not all(map(_is_standard, description.parts_in(model)))
-        or not all(map(_is_standard, description.settings_in(network, also=operations)))
+        not all(map(_is_standard, model_fingerprint.parts_in(model)))
+        or not all(map(_is_standard, model_fingerprint.settings_in(network, also=operations)))
         or network.strategy is not None
         or model.count_params() > MAX_WEIGHTS
     ):
         return None
-    facts = description.describe_layers(network)
+    facts = model_fingerprint.describe_layers(network)
     if trains:
-        facts |= description.describe_optimizer(network)
+        facts |= model_fingerprint.describe_optimizer(network)
         numbers = {id(each): number for number, each in enumerate(model.weights)}
         facts["optimized"] = [numbers.get(id(each)) for each in network.optimized]
         if isinstance(internals.rate_of(network.optimizer), keras.Variable):  # its value is no part of the program
-            facts.pop(f"{description.OPTIMIZER}/learning_rate", None)
+            facts.pop(f"{model_fingerprint.OPTIMIZER}/learning_rate", None)
     request = request, operations, network.chosen_inputs
     # Keras numbers its names through the whole process, so only those that something refers to count.
     used = repr((request, config.get("inputs"), network.loss, network.loss_weights))
@@ -53,7 +54,7 @@ def signature(network: Network, trains: bool, request: Any) -> str | None:
     return digest(repr((facts, request, context)))
 
 
-def recall(key: str | None, network: Network, trains: bool) -> GraphProgram | None:
+def get(key: str | None, network: Network, trains: bool) -> GraphProgram | None:
     """The program that another model compiled for this signature, on this model's variables."""
     if key is None or key not in _programs:
         return None
@@ -63,7 +64,7 @@ def recall(key: str | None, network: Network, trains: bool) -> GraphProgram | No
     return program.on({handle: variables[place] for handle, place in places.items()})
 
 
-def remember(key: str | None, program: GraphProgram, network: Network, trains: bool) -> None:
+def put(key: str | None, program: GraphProgram, network: Network, trains: bool) -> None:
     if key is not None:
         places = {id(each.handle): place for place, each in enumerate(_variables(network, trains))}
         if places.keys() >= set(map(id, program.captured)):

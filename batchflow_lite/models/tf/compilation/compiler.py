@@ -112,11 +112,11 @@ class Compiler:
             return self._compile_single(step, sizes[0], "the shapes of its batches change")
         obstacle = self._obstacle(step)
         signature = cache.signature(network, step.trains, (mode, fetches, feeds, sizes, obstacle))
-        program = cache.recall(signature, network, step.trains)
+        program = cache.get(signature, network, step.trains)
         if program is None:
             with quietly():
                 program = self._compile_loop(step, sizes, obstacle)
-            cache.remember(signature, program, network, step.trains)
+            cache.put(signature, program, network, step.trains)
         return program
 
     def _obstacle(self, step: StepFunction) -> str | None:

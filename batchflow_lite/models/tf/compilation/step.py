@@ -18,7 +18,12 @@ from batchflow_lite.models.tf.config import apply_input_config
 from batchflow_lite.models.tf.internals import mask_of, with_mask
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.training.losses import OutputLoss, names_one_loss
-from batchflow_lite.models.tf.training.microbatch import DIVIDED, BackwardPass, check_can_be_divided, in_pieces
+from batchflow_lite.models.tf.training.microbatch import (
+    DIVIDED,
+    BackwardPass,
+    accumulate_gradients,
+    check_can_be_divided,
+)
 from batchflow_lite.models.tf.training.optimizers import apply_gradients
 from batchflow_lite.models.tf.training.outputs import ACCURACY, Output
 from batchflow_lite.models.tf.training.replicas import as_one_replica, backward_on_replicas
@@ -121,7 +126,11 @@ class StepFunction:
     def _backward_on_part(self, tensors: list[tf.Tensor], share: float = 1) -> BackwardPass:
         """`share` is how much of the whole batch these rows are."""
         piece, backward = self.network.microbatch, functools.partial(self._backward, share=share)
-        return in_pieces(backward, tensors, piece) if piece and tensors[0].shape[0] > piece else backward(tensors)
+        return (
+            accumulate_gradients(backward, tensors, piece)
+            if piece and tensors[0].shape[0] > piece
+            else backward(tensors)
+        )
 
     def _backward(self, tensors: Sequence[tf.Tensor], share: float) -> BackwardPass:
         network = self.network

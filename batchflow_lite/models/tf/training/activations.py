@@ -22,7 +22,7 @@ MAX_DEPTH = 30
 _ROUNDING = 1e-6
 
 
-class Activation(NamedTuple):
+class OutputRange(NamedTuple):
     """What is known of a tensor's values."""
 
     low: float = -math.inf
@@ -46,13 +46,13 @@ class Activation(NamedTuple):
         return self.is_bounded or (self.low >= -_ROUNDING and is_mixture)
 
 
-def activation_of(output: tf.Tensor) -> Activation:
+def activation_of(output: tf.Tensor) -> OutputRange:
     if tf.executing_eagerly():
         is_softmax = has_logits(output) and output.shape[-1] > 1 and np.allclose(np.sum(output, -1), 1, atol=1e-2)
-        return _direct("Softmax" if is_softmax else "Sigmoid") if has_logits(output) else Activation()
-    known: dict[str, Activation] = {}
+        return _direct("Softmax" if is_softmax else "Sigmoid") if has_logits(output) else OutputRange()
+    known: dict[str, OutputRange] = {}
 
-    def visit(tensor: tf.Tensor, depth: int) -> Activation:
+    def visit(tensor: tf.Tensor, depth: int) -> OutputRange:
         if tensor.name not in known:
             floats = (each for each in tensor.op.inputs if each.dtype.is_floating)
             is_followed = depth < MAX_DEPTH and tensor.op.type not in ("Softmax", "Sigmoid", *_FIXED_RANGES)
@@ -62,31 +62,31 @@ def activation_of(output: tf.Tensor) -> Activation:
     return visit(output, 0)
 
 
-def _direct(kind: str) -> Activation:
-    return Activation(0, 1, frozenset([kind]), is_direct=True)
+def _direct(kind: str) -> OutputRange:
+    return OutputRange(0, 1, frozenset([kind]), is_direct=True)
 
 
-def _combine(tensor: tf.Tensor, inputs: list[Activation]) -> Activation:
+def _combine(tensor: tf.Tensor, inputs: list[OutputRange]) -> OutputRange:
     kind = tensor.op.type
     if kind == "Softmax" and tensor.shape[-1] == 1:
-        return Activation(1, 1, frozenset([kind]), is_direct=True)
+        return OutputRange(1, 1, frozenset([kind]), is_direct=True)
     if kind in ("Softmax", "Sigmoid"):
         return _direct(kind)
     if kind in _FIXED_RANGES:
-        return Activation(*_FIXED_RANGES[kind])
+        return OutputRange(*_FIXED_RANGES[kind])
     if kind == "Const" and (values := tf.get_static_value(tensor)).size:
-        return Activation(float(values.min()), float(values.max()))
+        return OutputRange(float(values.min()), float(values.max()))
     if not inputs:
-        return Activation(0, 1) if kind == "Cast" and tensor.op.inputs[0].dtype.is_bool else Activation()
+        return OutputRange(0, 1) if kind == "Cast" and tensor.op.inputs[0].dtype.is_bool else OutputRange()
     if kind in _RESHAPES:
         return inputs[0]
     if kind == "RealDiv" and _is_normalization(tensor.op) and inputs[0].low >= 0:
-        return Activation(0, 1, frozenset(["Softmax"]))
+        return OutputRange(0, 1, frozenset(["Softmax"]))
     low, high = _range(kind, inputs)
     is_linear = low == -math.inf and (kind.startswith(_PRODUCTS) or any(each.is_linear for each in inputs))
     # What a layer with weights makes of probabilities is no longer made of them.
     sources = frozenset().union(*(each.sources for each in inputs)) if low > -math.inf else frozenset()
-    return Activation(low, high, sources, is_linear=is_linear and kind != "RealDiv")
+    return OutputRange(low, high, sources, is_linear=is_linear and kind != "RealDiv")
 
 
 def _is_normalization(division: tf.Operation) -> bool:
@@ -94,7 +94,7 @@ def _is_normalization(division: tf.Operation) -> bool:
     return bool(below.op.type == "Sum" and below.op.inputs[0] is above)
 
 
-def _range(kind: str, inputs: list[Activation]) -> tuple[float, float]:
+def _range(kind: str, inputs: list[OutputRange]) -> tuple[float, float]:
     lows, highs = [each.low for each in inputs], [each.high for each in inputs]
     if kind in _SELECTIONS + _POOLS + _JOINS:
         return min(lows), max(highs)

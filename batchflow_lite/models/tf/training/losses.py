@@ -125,7 +125,7 @@ class OutputLoss:
                 raise ValueError(f"The targets have {config.classes} classes, but the model has {found} outputs.")
             limit = LabelRange(output.shape[axis] - 1, whole=True, ignored=self.ignored)
             targets = align(targets, output, without_axis=axis)
-        elif not is_keras and not fits(targets, output):
+        elif not is_keras and not shapes_match(targets, output):
             targets = _check_own_shape(targets, output, config)
         elif not isinstance(loss, _OWN_SHAPES):
             targets = align(targets, output)
@@ -134,7 +134,7 @@ class OutputLoss:
             targets, output = targets[:, None], output[:, None]
         if is_keras and isinstance(loss, _OVERLAPS) and (mask := mask_of(output)) is not None:
             # These sum over positions, so Keras's weighing afterwards cannot leave out the padding.
-            kept = along_rows(mask, output)
+            kept = broadcast_to_rank(mask, output)
             targets, output = tf.cast(targets, output.dtype) * kept, with_mask(output * kept, None)
         if isinstance(loss, _losses.Loss):
             return loss(targets, output, sample_weight=weights), limit
@@ -144,7 +144,7 @@ class OutputLoss:
         if self.is_binary or output.shape.rank == 1 or output.shape[self.class_axis] == 1:
             kind = _losses.BinaryCrossentropy
         else:
-            kind = _losses.CategoricalCrossentropy if fits(targets, output) else _SPARSE
+            kind = _losses.CategoricalCrossentropy if shapes_match(targets, output) else _SPARSE
         return _construct(kind, {"from_logits": from_logits} | self._options)
 
     def _call_function(self, targets: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
@@ -156,7 +156,7 @@ class OutputLoss:
             raise TypeError(f"A loss function must return a tensor, but {self._kind!r} returned {values!r}.")
         if weights is not None and not values.shape.rank:
             raise ValueError("With sample weights, a loss function must return a loss for each item, not their mean.")
-        return masked_mean(values if weights is None else values * along_rows(weights, values), mask_of(output))
+        return masked_mean(values if weights is None else values * broadcast_to_rank(weights, values), mask_of(output))
 
 
 def _construct(kind: Any, options: Mapping[str, Any]) -> Any:
@@ -169,17 +169,17 @@ def masked_mean(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """The mean of the values at the positions that count."""
     if mask is None or values.shape.rank < mask.shape.rank:
         return tf.reduce_mean(values)
-    counts = along_rows(mask, values) * tf.ones_like(values)
+    counts = broadcast_to_rank(mask, values) * tf.ones_like(values)
     return tf.math.divide_no_nan(tf.reduce_sum(values * counts), tf.reduce_sum(counts))
 
 
-def along_rows(factors: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+def broadcast_to_rank(factors: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """`factors` in a shape that multiplies the leading axes of `values`."""
     factors = factors if factors.shape.rank <= values.shape.rank else tf.squeeze(factors, -1)
     return tf.cast(factors, values.dtype)[(..., *(None,) * (values.shape.rank - factors.shape.rank))]
 
 
-def fits(targets: tf.Tensor, output: tf.Tensor, without_axis: int | None = None) -> bool:
+def shapes_match(targets: tf.Tensor, output: tf.Tensor, without_axis: int | None = None) -> bool:
     """Whether the shapes differ only by axes of length one."""
     wanted = [size for axis, size in enumerate(output.shape) if axis != without_axis]
     long_axes = [[size for size in shape[1:] if size != 1] for shape in (list(targets.shape), wanted)]
@@ -188,7 +188,7 @@ def fits(targets: tf.Tensor, output: tf.Tensor, without_axis: int | None = None)
 
 def align(targets: tf.Tensor, output: tf.Tensor, without_axis: int | None = None) -> tf.Tensor:
     """The targets in the shape of the output, perhaps without its axis of classes."""
-    if not fits(targets, output, without_axis):
+    if not shapes_match(targets, output, without_axis):
         raise _mismatch(targets, output)
     sizes = [size for axis, size in enumerate(keras.ops.shape(output)) if axis != without_axis]
     return tf.reshape(targets, sizes)
@@ -203,6 +203,8 @@ def _check_own_shape(targets: tf.Tensor, output: tf.Tensor, config: InputConfig)
     """Users' functions may take class labels, or targets of a shape that the config states."""
     if config.shape is not None:
         return tf.cast(targets, output.dtype) if config.classes is None else targets
-    if (config.classes or targets.dtype.is_integer) and fits(targets, output, without_axis=output.shape.rank - 1):
+    if (config.classes or targets.dtype.is_integer) and shapes_match(
+        targets, output, without_axis=output.shape.rank - 1
+    ):
         return tf.cast(align(targets, output, without_axis=output.shape.rank - 1), tf.int32)
     raise _mismatch(targets, output, "If your loss expects that, state the shape at 'inputs/targets/shape'.")

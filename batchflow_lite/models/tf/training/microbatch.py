@@ -23,7 +23,9 @@ class BackwardPass(NamedTuple):
     gradients: list[Any]
 
 
-def check_can_be_divided(model: keras.Model, outputs: Iterable[Output], tensors: Any, in_pieces: bool) -> None:
+def check_can_be_divided(
+    model: keras.Model, outputs: Iterable[Output], tensors: Any, accumulate_gradients: bool
+) -> None:
     """Refuse a model, just called on a part of a batch, unless the parts add up to the whole batch's step."""
     for loss in (each.loss for each in outputs if each.loss is not None):
         if loss.is_mean_over_items is False:
@@ -33,14 +35,14 @@ def check_can_be_divided(model: keras.Model, outputs: Iterable[Output], tensors:
     for layer in (model, *layers_in(model)):
         if count_added_losses(layer) and type(layer.activity_regularizer) not in _ADDITIVE_REGULARIZERS:
             raise ValueError(f"{DIVIDED}, the loss must be a mean over items, and what {layer.name} adds may not be.")
-        if in_pieces and isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+        if accumulate_gradients and isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
             raise ValueError(
                 f"With 'microbatch', {layer.name} would normalize each piece and not the batch. "
                 "Freeze it, use layer or group normalization, or use a smaller batch."
             )
 
 
-def in_pieces(
+def accumulate_gradients(
     backward: Callable[[list[tf.Tensor]], BackwardPass], tensors: Sequence[tf.Tensor], piece: int
 ) -> BackwardPass:
     """`backward` on a piece of the batch at a time, so that only one piece's activations are in memory."""

@@ -11,7 +11,14 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.models.fused.feeds import InputConfig
 from batchflow_lite.models.tf.internals import has_logits, mask_of, with_mask
 from batchflow_lite.models.tf.training.activations import activation_of
-from batchflow_lite.models.tf.training.losses import LabelRange, OutputLoss, align, along_rows, fits, masked_mean
+from batchflow_lite.models.tf.training.losses import (
+    LabelRange,
+    OutputLoss,
+    align,
+    broadcast_to_rank,
+    masked_mean,
+    shapes_match,
+)
 
 #: How far from 1 probabilities may sum, in half precision too.
 _TOLERANCE = 0.02
@@ -96,7 +103,9 @@ class Output:
         elif self.loss is not None and self.loss.is_categorical and self._is_one_hot(targets, tensor):
             masks.append(tf.reduce_any(tf.cast(align(targets, tensor), tf.bool), axis))
         first, *others = [each for each in masks if each is not None] or [None]
-        return first if not others else others[0] & tf.cast(along_rows(first, tf.cast(others[0], tf.int8)), tf.bool)
+        return (
+            first if not others else others[0] & tf.cast(broadcast_to_rank(first, tf.cast(others[0], tf.int8)), tf.bool)
+        )
 
     def accuracy(self, targets: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
         """The share of a batch's labels that are predicted."""
@@ -134,10 +143,10 @@ class Output:
 
     def _is_not_normalized(self, tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         gap = abs(tf.reduce_sum(tensor, self._axis, keepdims=True) - 1)
-        return (gap if mask is None else gap * along_rows(mask, gap)) > _TOLERANCE
+        return (gap if mask is None else gap * broadcast_to_rank(mask, gap)) > _TOLERANCE
 
     def _is_one_hot(self, targets: tf.Tensor, tensor: tf.Tensor) -> bool:
-        return not self._is_binary and fits(targets, tensor)
+        return not self._is_binary and shapes_match(targets, tensor)
 
     def _use(self) -> None:
         self._is_used = True

@@ -56,7 +56,7 @@ class _Failure(NamedTuple):
     taken: Mapping[PendingSteps, int]
 
 
-class Queue:
+class StepQueue:
     """Holds the pending steps of one run, and runs them all together."""
 
     def __init__(
