@@ -11,6 +11,7 @@ import inspect
 import io
 import numbers
 import os
+import random
 import re
 import sys
 import time
@@ -24,11 +25,12 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.references import (
-    LOGGING_METHODS,
     class_members,
+    environment_of,
     is_user_code,
     is_user_module,
     module_references,
+    only_logs,
     references_of,
 )
 from batchflow_lite.rng import digest
@@ -43,6 +45,8 @@ _STATELESS_MODULES = ("_thread", "threading", "logging", "tqdm", "typing")
 _STATELESS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 #: Where a Keras config has the names of layers, which Keras numbers through the whole process.
 _NAME_KEYS = ("name", "keras_history", "input_layers", "output_layers")
+#: Libraries hold these, and every process seeds them anew.
+_GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 MAX_STRINGS = 1000
 #: A file this new could change again within the resolution of its modification time.
 _RECENT_SECONDS = 2
@@ -78,8 +82,8 @@ class Fingerprint:
         return [each for each, description in self._seen.values() if description is not None]
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """What the code changes in this block, such as its own cache, is no edit: this process keeps the digest."""
+    def ignoring_own_changes(self) -> Iterator[None]:
+        """Keep the digest, in this process, though running the code in this block changes a cache or a counter."""
         try:
             yield
         finally:
@@ -110,7 +114,8 @@ class Fingerprint:
         if isinstance(value, set | frozenset):
             return sorted(repr(self._describe(each)) for each in value)
         if isinstance(value, _COLLECTIONS):
-            return [self._describe(each) for each in (value.items() if isinstance(value, Mapping) else value)]
+            items = [*value.items(), getattr(value, "default_factory", None)] if isinstance(value, Mapping) else value
+            return [self._describe(each) for each in items]
         if isinstance(value, np.ma.MaskedArray):
             return self._describe((value.data, value.mask))
         if isinstance(value, np.ndarray):
@@ -129,20 +134,21 @@ def parts_of(value: Any) -> Any:
     """The values that decide how an object behaves. The library's own classes register theirs."""
     kind = type(value)
     if inspect.isfunction(value) and is_user_code(value):
-        return value.__code__, value.__defaults__, value.__kwdefaults__, _named_values(value)
+        defaults = value.__defaults__, value.__kwdefaults__
+        return value.__code__, defaults, vars(value), _named_values(value), environment_of(value)
     if inspect.isclass(value) and is_user_code(value):
         return value.__bases__, class_members(value)
     if isinstance(value, types.MethodType | classmethod | staticmethod | property):
         return [getattr(value, name, None) for name in ("__func__", "__self__", "fget")]
     if inspect.isfunction(wrapped := getattr(value, "__wrapped__", None)) and is_user_code(wrapped):
         return wrapped
-    if is_stateless(value):
+    if is_stateless(value) or any(value is each for each in _GLOBAL_GENERATORS):
         return kind.__name__
     if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
         return _library_parts(value)
-    if any(base.__module__.startswith("keras.") for base in kind.__mro__) and hasattr(kind, "get_config"):
+    if is_keras_object(value) and hasattr(kind, "get_config"):
         return kind, without_layer_names(value.get_config()), list(getattr(value, "weights", ()))
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not is_user_code(kind):
         return kind, {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if hasattr(kind, "to_numpy"):
         index = value.index if hasattr(kind, "iloc") else None
@@ -150,8 +156,20 @@ def parts_of(value: Any) -> Any:
     if hasattr(kind, "__array__"):
         with suppress(TypeError, RuntimeError):  # a tensor may refuse, and can still be pickled
             return np.asarray(value)
-    reduced = value.__reduce_ex__(4)
-    return kind, [list(each) if isinstance(each, Iterator) else each for each in reduced]
+    return kind, [list(each) if isinstance(each, Iterator) else _without_ids(each) for each in value.__reduce_ex__(4)]
+
+
+def _without_ids(state: Any) -> Any:
+    """Some objects, such as scikit-learn's vectorizers, note the `id` of an attribute, which each process changes."""
+    if not isinstance(state, dict):
+        return state
+    ids = set(map(id, state.values()))
+    return {name: each for name, each in state.items() if type(each) is not int or each not in ids}
+
+
+def is_keras_object(value: Any) -> bool:
+    """Whether its class is one of Keras's, or derives from one."""
+    return any(base.__module__.startswith("keras.") for base in type(value).__mro__)
 
 
 @parts_of.register
@@ -172,15 +190,19 @@ def _(member: functools.cached_property[Any]) -> Any:
 def is_stateless(value: Any) -> bool:
     """Whether it is a lock, a stream or the like, which holds nothing that a result could depend on."""
     if isinstance(value, io.IOBase):
-        return value is sys.stdout or value is sys.stderr or value.closed or not value.readable()
-    return isinstance(value, _STATELESS) or type(value).__module__.partition(".")[0] in _STATELESS_MODULES
+        is_log = value is sys.stdout or value is sys.stderr or "a" in str(getattr(value, "mode", ""))
+        return is_log or value.closed or not value.readable()
+    kind = type(value)
+    is_writer = (kind.__module__, kind.__name__) == ("_csv", "writer") or kind.__name__.endswith("SummaryWriter")
+    return is_writer or isinstance(value, _STATELESS) or kind.__module__.partition(".")[0] in _STATELESS_MODULES
 
 
 def _library_parts(value: Any) -> Any:
     """A library's code counts by its name, with any object or closure that it is bound to."""
-    name, owner = getattr(value, "__name__", None), getattr(value, "__self__", None)
-    if owner is not None and not inspect.ismodule(owner) and name not in LOGGING_METHODS:
-        return name, None if type(owner).__name__ in ("Random", "RandomState") else owner
+    package, owner = str(getattr(value, "__module__", "")).partition(".")[0], getattr(value, "__self__", None)
+    name = package, getattr(value, "__qualname__", getattr(value, "__name__", None))
+    if owner is not None and not inspect.ismodule(owner) and not only_logs(owner, value.__name__):
+        return name, owner
     if inspect.isfunction(value) and "<locals>" in value.__qualname__:
         return name, [each.value for each in references_of(value) if each.namespace is None]
     return name
@@ -192,7 +214,7 @@ def _named_values(function: types.FunctionType) -> dict[str, Any]:
             return value
         return {each.name: expand(each.value, (*outer, value)) for each in module_references(function, value)}
 
-    return {each.name: expand(each.value) for each in references_of(function) if each.is_read}
+    return {each.name: each.entries or expand(each.value) for each in references_of(function) if each.is_read}
 
 
 def without_layer_names(config: Any) -> Any:

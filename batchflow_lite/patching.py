@@ -1,22 +1,10 @@
-"""Changes to other libraries that no one package owns."""
+"""Replacing an attribute of another library's for a while."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Until a block this large has been freed, glibc hands each freed batch back to the system.
-
-    It then faults the pages in again for the next, which makes batches of images three times slower.
-    """
-    np.empty(30 * 2**20, np.uint8)  # it is never touched
 
 
 @contextmanager

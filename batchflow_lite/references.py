@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
+import collections
+import dataclasses
 import dis
 import functools
 import importlib.util
 import inspect
+import io
 import itertools
 import operator
+import os
 import site
 import sys
 import sysconfig
@@ -19,13 +24,13 @@ from typing import Any, NamedTuple
 LIBRARY_FOLDERS = (
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
     site.getusersitepackages(),
-    str(Path(__file__).parent / "_")[:-1],
+    f"{Path(__file__).parent}{os.sep}",
 )
-#: Code that only calls these on an object keeps a log in it, and its results do not depend on the content.
-LOGGING_METHODS = frozenset(("append", "extend", "add", "write"))
+_LOGGING_METHODS = frozenset(("append", "extend", "add", "write"))
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_ATTR")
-_MUTATORS = LOGGING_METHODS | {"update", "setdefault", "pop", "clear", "remove", "insert"}
+_MUTATORS = _LOGGING_METHODS | {"update", "setdefault", "pop", "clear", "remove", "insert"}
 MAX_WATCHED_ITEMS = 100
 _SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
 
@@ -41,6 +46,13 @@ class Reference(NamedTuple):
     is_read: bool = True
     #: Whether the function changes the value, or gives the name another.
     is_written: bool = False
+    #: All that it reads of the value, if it only takes attributes or keys by name, as in `args.scale`.
+    entries: dict[Any, Any] | None = None
+
+
+def only_logs(owner: Any, method: Any) -> bool:
+    """Whether a method only adds to a list, a set or a stream, so that no result depends on what that holds."""
+    return isinstance(owner, list | set | collections.deque | io.IOBase) and method in _LOGGING_METHODS
 
 
 def is_user_module(module: Any) -> bool:
@@ -68,9 +80,9 @@ def references_of(function: types.FunctionType) -> Iterator[Reference]:
         if cell != types.CellType():  # else it is not assigned yet
             found.append((None, name, cell.cell_contents))
     for namespace, name, value in found:
-        uses = [after for each, after in itertools.pairwise(instructions) if _loads(each, name)]
-        is_read = not uses or not all("LOAD" in each.opname and str(each.argval) in LOGGING_METHODS for each in uses)
-        yield Reference(namespace, name, value, is_read, _is_written(name, instructions))
+        uses = [instructions[at + 1 : at + 3] for at, each in enumerate(instructions) if _loads(each, name)]
+        is_read = not uses or not all(use[0].opname in _ATTRIBUTES and only_logs(value, use[0].argval) for use in uses)
+        yield Reference(namespace, name, value, is_read, _is_written(name, instructions), _entries(value, uses))
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "IMPORT_NAME"):
         for module in _import_user_module(name, function.__globals__.get("__package__")):
             yield Reference(None, f"import {module.__name__}", module)
@@ -93,6 +105,14 @@ def all_references(function: types.FunctionType) -> Iterator[Reference]:
         elif is_user_module(each.value) and each.value not in seen:
             seen.add(each.value)
             pending += module_references(function, each.value)
+
+
+def environment_of(function: types.FunctionType) -> dict[str, str]:
+    """The environment variables that a function asks for by name."""
+    if {"environ", "getenv"}.isdisjoint(_names(function.__code__)):
+        return {}
+    named = (each.argval for each in _instructions(function.__code__) if isinstance(each.argval, str))
+    return {name: os.environ[name] for name in named if name in os.environ}
 
 
 def class_members(kind: type) -> dict[str, Any]:
@@ -173,6 +193,18 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
 
 def _loads(instruction: dis.Instruction, name: str) -> bool:
     return instruction.opname in _LOADS and instruction.argval == name
+
+
+def _entries(value: Any, uses: list[tuple[dis.Instruction, ...]]) -> dict[Any, Any] | None:
+    """The entries that these uses take of a dict or an object, or `None` if any does something else with it."""
+    is_dict = type(value) is dict
+    if is_dict:
+        is_named = all([each.opname for each in use] == ["LOAD_CONST", "BINARY_SUBSCR"] for use in uses)
+    else:
+        is_settings = isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value)
+        is_named = is_settings and all(use[0].opname in _ATTRIBUTES for use in uses)
+    held, keys = value if is_dict else getattr(value, "__dict__", {}), [use[0].argval for use in uses]
+    return {key: held[key] for key in keys} if keys and is_named and all(key in held for key in keys) else None
 
 
 def _is_written(name: str, instructions: tuple[dis.Instruction, ...]) -> bool:

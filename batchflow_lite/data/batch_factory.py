@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchflow_lite.data.batch import Batch, RunContext, take_shadowed
-from batchflow_lite.patching import keep_freed_memory
 
 if TYPE_CHECKING:
     from batchflow_lite.data.dataset import Dataset
@@ -35,7 +35,7 @@ def has_code(batch_class: type[Batch]) -> bool:
 
 def batch_factory(dataset: Dataset, batch_class: type[Batch], run: RunContext) -> BatchFactory:
     """The fastest way to make this dataset's batches."""
-    keep_freed_memory()
+    _keep_freed_memory()
     index, columns = dataset.index, dataset.columns
 
     def construct(positions: np.ndarray, number: int) -> Batch:
@@ -124,3 +124,12 @@ def _bare(like: Batch, positions: np.ndarray, number: int, components: Mapping[s
         "_number": number,
     }
     return batch
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Until a block this large has been freed, glibc hands each freed batch back to the system.
+
+    It then faults the pages in again for the next, which makes batches of images three times slower.
+    """
+    np.empty(30 * 2**20, np.uint8)  # it is never touched

@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -162,7 +162,9 @@ class _Job:
             "bar": is_first and self.options.get("bar"),
             "checkpoint": self.folder,
         }
-        Run(state, state.plan.steps, options, [Checkpoint(state, self.folder, options, [], is_first)]).complete()
+        with ExitStack() as until_end:
+            checkpoint = Checkpoint(state, self.folder, options, [], until_end, writes=is_first)
+            Run(state, state.plan.steps, options, [checkpoint]).complete()
         return state
 
     def _leave(self, name: str, content: bytes) -> None:

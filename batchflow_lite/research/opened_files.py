@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
@@ -17,6 +18,7 @@ from batchflow_lite.references import LIBRARY_FOLDERS
 from batchflow_lite.rng import digest
 
 _SYSTEM = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
+_FILE_NAME = re.compile(r"[\w./-]{1,200}\.[A-Za-z]\w{0,7}")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 #: For each trial under way, the paths so far, each with whether it was opened for writing.
@@ -31,7 +33,7 @@ class OpenedFiles(TypedDict):
 
 
 @contextmanager
-def recording_files(strings: Iterable[str]) -> Iterator[OpenedFiles]:
+def recording_files(strings: Sequence[str]) -> Iterator[OpenedFiles]:
     """Fill in the files that this block has used, once it ends.
 
     Libraries in C open files without telling Python, so a file that any of these `strings` names counts too.
@@ -49,6 +51,8 @@ def recording_files(strings: Iterable[str]) -> Iterator[OpenedFiles]:
             # Relative where possible, so that a project can be moved with its results.
             key = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
             opened["written" if was_written or path.stat().st_mtime_ns > started else "read"][key] = _digest(path)
+    # The trial may have asked whether one exists.
+    opened["read"] |= {each: None for each in filter(_FILE_NAME.fullmatch, strings) if not os.path.exists(each)}  # noqa: PTH110
     for folder in {Path(each).parent for each in opened["written"]}:
         opened["written"][str(folder)] = _digest(folder)
 

@@ -102,7 +102,7 @@ class Research:
         """
         code = Fingerprint(self.trial if self.version is None else None)
         function = code.digest if self.version is None else str(self.version)
-        with nullcontext() if self.path is None else lock_directory(self.path), code.running():
+        with nullcontext() if self.path is None else lock_directory(self.path), code.ignoring_own_changes():
             self._read()
             self._refuse_other_results(function, code.incomparable)
             keys = [key for key in self._configs if key not in self._records or self._records[key].error]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -270,3 +271,16 @@ def test_results_of_version_1_load(tmp_path):
     folder = shutil.copytree(ROOT / "tests/files/version_1_research", tmp_path / "sweep")
     results = Research(print, Domain(units=8, rate=0.5), folder, version="1").run()
     assert (results.score[0], results.curve[0].tolist()) == (4.0, [0, 1])
+
+
+def test_a_file_that_a_trial_looked_for_counts_once_it_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def trial(config):
+        return {"score": config["a"] + Path("extra.txt").exists()}
+
+    for _ in range(2):
+        assert list(Research(trial, Domain(a=[1]), path="sweep").run().score) == [1]
+    Path("extra.txt").write_text("more")
+    with pytest.raises(ValueError, match=r"extra\.txt"):
+        Research(trial, Domain(a=[1]), path="sweep").run()

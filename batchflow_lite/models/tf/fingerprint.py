@@ -9,12 +9,12 @@ from typing import Any
 
 import keras
 
-from batchflow_lite.fingerprint import Fingerprint, fingerprint
+from batchflow_lite.fingerprint import Fingerprint, fingerprint, is_keras_object
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.config import KEYS
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.training.optimizers import chosen_optimizer, inner_optimizer
-from batchflow_lite.references import is_user_code
+from batchflow_lite.references import class_members, is_user_code
 
 _PLAIN = (str, int, float, bool, type(None))
 #: Parts of Keras configs that differ between two makings of one model.
@@ -57,7 +57,7 @@ def users_code(network: Network) -> str | None:
     model = network.model
     own = list(filter(_is_users, (*parts_in(model), *settings_in(network))))
     # A layer's variables and sublayers are described elsewhere, so only its other attributes count.
-    described = [(type(each), _settings_of(each)) if _is_keras_object(each) else each for each in own]
+    described = [(type(each), _settings_of(each)) if is_keras_object(each) else each for each in own]
     return Fingerprint(described, ignored=[model, *network.layers, *model.variables]).digest if own else None
 
 
@@ -99,15 +99,23 @@ def _is_users(value: Any) -> bool:
     return isinstance(value, functools.partial) or is_user_code(value if is_code else type(value))
 
 
-def _is_keras_object(value: Any) -> bool:
-    return any(base.__module__.startswith("keras.") for base in type(value).__mro__)
-
-
 def _settings_of(value: Any) -> dict[str, Any]:
-    """An object's attributes that are numbers, text or arrays, with its name left out."""
-    own = {name: each for name, each in vars(value).items() if name[0] != "_" and name not in ("name", "built")}
-    kept = {name: _leaves(each) for name, each in own.items() if name != "output_names"}
-    return {name: each for name, each in kept.items() if all(map(_is_data, each))}
+    """An object's attributes that hold settings, with its name and what Keras keeps on it left out."""
+    classes = filter(is_user_code, type(value).__mro__)
+    methods = [inspect.unwrap(each) for kind in classes for each in class_members(kind).values() if callable(each)]
+    named = {name for each in methods if inspect.isfunction(each) for name in each.__code__.co_names}
+    held = {name: _leaves(each) for name, each in vars(value).items() if not hasattr(type(value), name)}
+    return {
+        name: leaves
+        for name, leaves in held.items()
+        if name not in ("name", "built", "output_names")
+        and (all(map(_is_setting, leaves)) if name in named else name[0] != "_" and all(map(_is_data, leaves)))
+    }
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is data, or any other object but the layers, variables and tensors that a network is made of."""
+    return _is_data(value) or not (is_keras_object(value) or type(value).__module__.startswith("tensorflow."))
 
 
 def _is_data(value: Any) -> bool:
@@ -156,6 +164,9 @@ def _describe(label: str, value: Any) -> dict[str, Any]:
     facts = {label: getattr(value, "__name__", type(value).__name__)}
     if _is_data(value):
         return facts | {f"{label}/values": fingerprint(value)}
+    if isinstance(value, keras.layers.Lambda):  # a user's function is part of `users_code`
+        function = None if _is_users(value.function) else value.function
+        return facts | {f"{label}/function": fingerprint((function, dict(value.arguments)))}
     # The configs of users' layers may fail or vary, and a nested model is described through its layers.
-    is_stable = type(value).__module__.startswith("keras.") and not isinstance(value, keras.Model | keras.layers.Lambda)
+    is_stable = type(value).__module__.startswith("keras.") and not isinstance(value, keras.Model)
     return _describe(label, value.get_config()) | facts if is_stable and hasattr(value, "get_config") else facts

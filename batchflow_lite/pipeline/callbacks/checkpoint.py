@@ -15,6 +15,7 @@ from typing import Any
 
 from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule, read_count
 from batchflow_lite.errors import FileFormatError, NewerFormatError
+from batchflow_lite.fingerprint import Fingerprint, data_files, file_digest
 from batchflow_lite.models.base import get_settings, get_state, set_state
 from batchflow_lite.pipeline.callbacks.compatibility import fingerprint_pipeline, saved_models
 from batchflow_lite.pipeline.core import Callback, RunInfo, State
@@ -40,9 +41,7 @@ def checkpointing(state: State, options: Mapping[str, Any]) -> Iterator[Checkpoi
     """Lock the folder for a run. Ctrl-C is held back until the run has saved."""
     folder = Path(os.fspath(options["checkpoint"])).expanduser()
     with lock_directory(folder), deferring_interrupts() as interrupts, ExitStack() as running:
-        checkpoint = Checkpoint(state, folder, options, interrupts)
-        checkpoint.running = running
-        yield checkpoint
+        yield Checkpoint(state, folder, options, interrupts, running)
 
 
 def get_run_state(state: State) -> dict[str, Any]:
@@ -71,20 +70,28 @@ def set_run_state(state: State, saved: Mapping[str, Any]) -> None:
         callback.set_state(saved["progress"][number])
 
 
+def _modified_at(path: str) -> int | None:
+    return Path(path).stat().st_mtime_ns if Path(path).exists() else None
+
+
 class Checkpoint(Callback):
     """The checkpoints of one run. Of several replicas all resume from them, and one `writes`."""
 
     def __init__(
-        self, state: State, folder: Path, options: Mapping[str, Any], interrupts: list[int], writes: bool = True
+        self,
+        state: State,
+        folder: Path,
+        options: Mapping[str, Any],
+        interrupts: list[int],
+        until_end: ExitStack,
+        writes: bool = True,
     ) -> None:
         self._state, self._folder, self._interrupts, self._writes = state, folder, interrupts, writes
         self._every = read_count(options, "checkpoint_every", least=1)
         self._version = options.get("checkpoint_version")
         self._damaged: list[Path] = []
         self._latest, self._saved = self._read_latest(options.get("trust", False))
-        self._not_before = 0.0
-        #: Holds contexts until the run has ended.
-        self.running = ExitStack()
+        self._not_before, self._until_end = 0.0, until_end
 
     def resume_from(self, schedule: Schedule) -> Cursor | None:
         """Refuse a checkpoint of another job."""
@@ -94,35 +101,15 @@ class Checkpoint(Callback):
         fingerprints = fingerprint_pipeline(state)
         self._pipeline = {name: each.digest for name, each in fingerprints.items()}
         for each in fingerprints.values():
-            self.running.enter_context(each.running())
+            self._until_end.enter_context(each.ignoring_own_changes())
+        named = {path for each in fingerprints.values() for path in each.strings}
+        self._files = {path: (file_digest(path), _modified_at(path)) for path in data_files(named)}
         if saved is None:
             return None
         cursor: Cursor = saved["cursor"]
         seeds = {} if schedule.seed is None else {"seed": cursor.seed}
         self._refuse_differences(saved["job"] | seeds, self._job() | dict.fromkeys(seeds, schedule.seed))
-        there, here = dict(saved.get("pipeline", self._pipeline)), dict(self._pipeline)
-        for name, model in saved_models(state).items():
-            if name in saved["models"] and (settings := saved["models"][name]["fingerprint"]):
-                own = get_settings(model, saved["models"][name]["state"])
-                if _CODE in settings:
-                    there[f"the code of {name!r}"], here[f"the code of {name!r}"] = settings[_CODE], own[_CODE]
-                self._refuse_differences(settings, own | {_CODE: settings.get(_CODE)}, f"the model {name!r}: ")
-        stored = [f"C({key!r}"[:-1] for key in saved["config"]]  # steps change these as they run
-        changed = [
-            name for name in there | here if there.get(name) != here.get(name) and not name.startswith(tuple(stored))
-        ]
-        version = saved.get("version") or digest(repr(there))
-        if changed and self._version != version:
-            incomparable = [
-                each for name in changed if name in fingerprints for each in fingerprints[name].incomparable
-            ]
-            raise ValueError(
-                f"The checkpoint {self._latest} may be of another run. It differs in "
-                f"{', '.join(changed[:MAX_DIFFERENCES_SHOWN])}"
-                + (f", where a {incomparable[0]} cannot be compared" if incomparable else "")
-                + ". Use another folder, or delete this one to start again. If the change cannot affect the results, "
-                f"pass checkpoint_version={version!r}."
-            )
+        self._refuse_changes(saved, fingerprints)
         assert state.dataset is not None
         iterator = BatchIterator(state.dataset.index.positions, schedule, replace(cursor))
         if iterator.total is not None and iterator.done > iterator.total:
@@ -166,6 +153,9 @@ class Checkpoint(Callback):
         if done == self._last or not self._writes:
             return
         content = {"job": self._job(), "pipeline": self._pipeline, "version": self._version, **get_run_state(state)}
+        # A file that the run has written, such as a log, decides nothing.
+        unwritten = {path for path, (_, then) in self._files.items() if _modified_at(path) == then}
+        content["files"] = {path: self._files[path][0] for path in sorted(unwritten)}
         for name, saved in content["models"].items():
             saved["fingerprint"] = get_settings(state.model(name), saved["state"])
         archive.write(self._folder / _NAME.format(done), "checkpoint", content, REGISTRY)
@@ -205,6 +195,35 @@ class Checkpoint(Callback):
             "the list of trained models": list(trained_models(self._state)),
             "the list of validations": [repr(each) for each in self._state.plan.validations],
         }
+
+    def _refuse_changes(self, saved: Mapping[str, Any], fingerprints: Mapping[str, Fingerprint]) -> None:
+        """Refuse other models and, unless `checkpoint_version` allows them, other code, data or files."""
+        here: dict[str, str | None]
+        there, here = dict(saved.get("pipeline", self._pipeline)), dict(self._pipeline)
+        for path, then in saved.get("files", {}).items():
+            there[f"the file {path}"], here[f"the file {path}"] = then, file_digest(path)
+        for name, model in saved_models(self._state).items():
+            if name in saved["models"] and (settings := saved["models"][name]["fingerprint"]):
+                own = get_settings(model, saved["models"][name]["state"])
+                if _CODE in settings:
+                    there[f"the code of {name!r}"], here[f"the code of {name!r}"] = settings[_CODE], own[_CODE]
+                self._refuse_differences(settings, own | {_CODE: settings.get(_CODE)}, f"the model {name!r}: ")
+        stored = [f"C({key!r}"[:-1] for key in saved["config"]]  # steps change these as they run
+        changed = [
+            name for name in there | here if there.get(name) != here.get(name) and not name.startswith(tuple(stored))
+        ]
+        version = saved.get("version") or digest(repr(there))
+        if changed and self._version != version:
+            incomparable = [
+                each for name in changed if name in fingerprints for each in fingerprints[name].incomparable
+            ]
+            raise ValueError(
+                f"The checkpoint {self._latest} may be of another run. It differs in "
+                f"{', '.join(changed[:MAX_DIFFERENCES_SHOWN])}"
+                + (f", where a {incomparable[0]} cannot be compared" if incomparable else "")
+                + ". Use another folder, or delete this one to start again. If the change cannot affect the results, "
+                f"pass checkpoint_version={version!r}."
+            )
 
     def _refuse_differences(self, there: Mapping[str, Any], here: Mapping[str, Any], subject: str = "") -> None:
         # An option that one side lacks came with another version of a library. What holds it is still compared.

@@ -31,14 +31,14 @@ def _(node: Any) -> Any:
         return repr(node)
     fields = [each for each in dataclasses.fields(node) if each.compare and each.name not in ("origin", "shared")]
     values = [value for each in fields if (value := getattr(node, each.name)) is not each.default and value is not None]
-    return "" if isinstance(node, Plan) else re.sub(r" at 0x\w+", "", repr(node)), values
+    # Addresses and the order of a set differ in each process. The values cover what is cut.
+    return "" if isinstance(node, Plan) else re.sub(r" at 0x\w+|\{.*\}", "", repr(node)), values
 
 
 @parts_of.register
 def _(sampler: Sampler) -> Any:
-    return type(sampler), {
-        name: each for name, each in vars(sampler).items() if name != "_own"
-    }  # made at its first draw
+    """Without its own generator, which is made at its first draw."""
+    return type(sampler), {name: each for name, each in vars(sampler).items() if name != "_own"}
 
 
 @parts_of.register

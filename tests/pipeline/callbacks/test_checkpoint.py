@@ -295,3 +295,52 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, left_alone, 
         each.write_bytes(b"")
     with pytest.raises(FileFormatError, match="empty"):
         job().run(10, shuffle=0, n_epochs=6, checkpoint=tmp_path)
+
+
+def test_a_file_that_a_step_reads_counts_and_one_that_it_writes_does_not(tmp_path):
+    scale, log = tmp_path / "scale.txt", tmp_path / "log.txt"
+    scale.write_text("2")
+    log.write_text("start")
+
+    def scaled(x):
+        log.write_text(str(time.time()))
+        return x * np.loadtxt(scale, np.float32)
+
+    def run(n_epochs):
+        dataset = table(20)
+        pipeline = dataset.p.call(scaled, B.x, save_to=B.x) + training(dataset, linear, {})
+        return pipeline.run(10, n_epochs=n_epochs, checkpoint=tmp_path / "run")
+
+    run(1)
+    log.write_text("stopped")
+    assert len(run(2).v("loss")) == 4
+    scale.write_text("3")
+    with pytest.raises(ValueError, match=r"the file .*scale\.txt"):
+        run(3)
+
+
+class Shaped(keras.layers.Layer):
+    def __init__(self, factor=1.0, function=keras.ops.sin):
+        super().__init__()
+        self._factor, self.function = factor, function
+
+    def call(self, x):
+        return self.function(x) * self._factor
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (Shaped, lambda: Shaped(factor=2.0)),
+        (Shaped, lambda: Shaped(function=keras.ops.cos)),
+        (lambda: keras.layers.Lambda(keras.ops.abs), lambda: keras.layers.Lambda(keras.ops.square)),
+    ],
+)
+def test_what_a_layer_holds_is_compared(tmp_path, before, after):
+    def run(layer, n_epochs):
+        return training(table(20), lambda: dense(1, layer()), {}).run(10, n_epochs=n_epochs, checkpoint=tmp_path)
+
+    run(before, 1)
+    assert len(run(before, 2).v("loss")) == 4
+    with pytest.raises(ValueError, match="another run"):
+        run(after, 3)
