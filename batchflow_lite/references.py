@@ -11,7 +11,6 @@ import importlib.util
 import inspect
 import io
 import itertools
-import operator
 import os
 import site
 import sys
@@ -31,7 +30,6 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_ATTR")
 _MUTATORS = _LOGGING_METHODS | {"update", "setdefault", "pop", "clear", "remove", "insert"}
-MAX_WATCHED_ITEMS = 100
 _SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
 
 
@@ -48,6 +46,7 @@ class Reference(NamedTuple):
     is_written: bool = False
     #: All that it reads of the value, if it only takes attributes or keys by name, as in `args.scale`.
     entries: dict[Any, Any] | None = None
+    cell: types.CellType | None = None
 
 
 def only_logs(owner: Any, method: Any) -> bool:
@@ -76,13 +75,13 @@ def references_of(function: types.FunctionType) -> Iterator[Reference]:
     found = [
         (function.__globals__, name, function.__globals__[name]) for name in sorted(used & {*function.__globals__})
     ]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():  # else it is not assigned yet
-            found.append((None, name, cell.cell_contents))
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    found += [(None, name, each.cell_contents) for name, each in cells.items() if each != types.CellType()]
     for namespace, name, value in found:
         uses = [instructions[at + 1 : at + 3] for at, each in enumerate(instructions) if _loads(each, name)]
         is_read = not uses or not all(use[0].opname in _ATTRIBUTES and only_logs(value, use[0].argval) for use in uses)
-        yield Reference(namespace, name, value, is_read, _is_written(name, instructions), _entries(value, uses))
+        is_written, cell = _is_written(name, instructions), None if namespace else cells[name]
+        yield Reference(namespace, name, value, is_read, is_written, _entries(value, uses), cell)
     for name in dict.fromkeys(each.argval for each in instructions if each.opname == "IMPORT_NAME"):
         for module in _import_user_module(name, function.__globals__.get("__package__")):
             yield Reference(None, f"import {module.__name__}", module)
@@ -131,34 +130,6 @@ def reachable(root: Any) -> Iterator[Any]:
             if type(each) not in _SCALARS and id(each) not in seen:
                 seen[id(each)] = each
                 pending.append(each)
-
-
-class GlobalsWatcher:
-    """Tells whether the variables that some code reads have changed, other than by that code itself."""
-
-    def __init__(self, code: Any) -> None:
-        functions = (each for each in reachable(code) if inspect.isfunction(each) and is_user_code(each))
-        found = [each for function in functions for each in all_references(function)]
-        written = {each.name for each in found if each.is_written}
-        self._watched = [(each, _items(each.value)) for each in found if each.name not in written]
-
-    def has_changed(self) -> bool:
-        return any(
-            (each.namespace is not None and each.namespace.get(each.name) is not each.value)
-            or (
-                items is not None
-                and not all(itertools.starmap(operator.is_, itertools.zip_longest(items, _items(each.value) or ())))
-            )
-            for each, items in self._watched
-        )
-
-
-def _items(value: Any) -> list[Any] | None:
-    """What a small dict, list or object of settings holds."""
-    held = vars(value) if isinstance(value, types.SimpleNamespace) else value
-    if not isinstance(held, dict | list) or len(held) > MAX_WATCHED_ITEMS:
-        return None
-    return list(held.values() if isinstance(held, dict) else held)
 
 
 def _children(value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`Pipeline`: the face of a plan and its state."""
+"""`Pipeline`: a plan, its state, and the methods that run it."""
 
 from __future__ import annotations
 

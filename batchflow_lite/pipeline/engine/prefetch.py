@@ -24,12 +24,13 @@ from batchflow_lite.parallel.executor import Executor, Task, max_workers
 from batchflow_lite.parallel.ordering import Unavailable, gated, refuse_shared_state
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Plan, State, Step, bind_all, run_all
 from batchflow_lite.pipeline.core.plan import show_ids
+from batchflow_lite.pipeline.engine.globals_watcher import GlobalsWatcher
 from batchflow_lite.pipeline.engine.profile import Profile
 from batchflow_lite.pipeline.serialization.registry import REGISTRY
 from batchflow_lite.pipeline.steps.actions import Action
 from batchflow_lite.pipeline.steps.declarations import ImportModel
 from batchflow_lite.pipeline.steps.models import ModelStep
-from batchflow_lite.references import GlobalsWatcher, class_members, is_user_code
+from batchflow_lite.references import class_members, is_user_code
 from batchflow_lite.storage import archive
 
 #: A cluster loses machines for reasons of its own, so there a batch is run again after its worker's death.

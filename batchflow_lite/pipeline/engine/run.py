@@ -1,4 +1,4 @@
-"""The run loop. `run`, `gen_batch`, `next_batch`, `collect` and validation all turn this one."""
+"""The run loop. `run`, `gen_batch`, `next_batch`, `collect` and validation all use it."""
 
 from __future__ import annotations
 

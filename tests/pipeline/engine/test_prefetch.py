@@ -397,3 +397,17 @@ def test_a_failure_leaves_the_same_state_with_and_without_workers(seed):
             raised = repr(caught)
         found.append([raised, pipeline.v("total"), pipeline.v("seen"), pipeline.next_batch(4).indices])
     np.testing.assert_equal(*found)
+
+
+@pytest.mark.parametrize("change", ["assigned", "edited in place"])
+def test_batches_under_way_follow_a_changed_closure(change):
+    scale = np.ones(1)
+    pipeline = Dataset.from_arrays(x=np.ones(12)).p.call(lambda x: x * scale, B.x, save_to=B.x)
+    seen = []
+    for batch in pipeline.gen_batch(2, prefetch=3):
+        seen.append(batch.x[0])
+        if change == "assigned":
+            scale = scale + 1
+        else:
+            scale[0] += 1
+    assert seen == [1, 2, 3, 4, 5, 6]
