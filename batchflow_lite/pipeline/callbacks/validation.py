@@ -69,7 +69,8 @@ class Validation(Callback):
         self._store = state.binder().writer(spec.save_to)
         self._label = f"validation {getattr(metric, '__name__', getattr(metric, 'name', metric))}"
         self._due = run.iterator.next_multiple(self._every)
-        self._best.waited *= run.continues
+        if not run.continues:
+            self._best.waited = 0
 
     @property
     def wants_stop(self) -> bool:  # type: ignore[override]

@@ -23,9 +23,7 @@ class BackwardPass(NamedTuple):
     gradients: list[Any]
 
 
-def check_can_be_divided(
-    model: keras.Model, outputs: Iterable[Output], tensors: Any, accumulate_gradients: bool
-) -> None:
+def check_can_be_divided(model: keras.Model, outputs: Iterable[Output], tensors: Any, is_microbatch: bool) -> None:
     """Refuse a model, just called on a part of a batch, unless the parts add up to the whole batch's step."""
     for loss in (each.loss for each in outputs if each.loss is not None):
         if loss.is_mean_over_items is False:
@@ -35,7 +33,7 @@ def check_can_be_divided(
     for layer in (model, *layers_in(model)):
         if count_added_losses(layer) and type(layer.activity_regularizer) not in _ADDITIVE_REGULARIZERS:
             raise ValueError(f"{DIVIDED}, the loss must be a mean over items, and what {layer.name} adds may not be.")
-        if accumulate_gradients and isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
+        if is_microbatch and isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
             raise ValueError(
                 f"With 'microbatch', {layer.name} would normalize each piece and not the batch. "
                 "Freeze it, use layer or group normalization, or use a smaller batch."
