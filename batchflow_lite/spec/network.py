@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +28,7 @@ Shape = tuple[int | None, ...]
 def make_model(graph: Graph, shapes: Mapping[str, Shape], config: Mapping[str, Any], seed: int | None) -> TFModel:
     """The model, built. Its inputs and outputs are dicts by name."""
     model = TFModel(config, lambda: _Builder(shapes).build(graph))
+    model._network.has_sorted_losses = True
     if seed is not None:
         model.reseed(seed)
     _ = model.model
@@ -44,7 +44,7 @@ class _Builder:
 
     def build(self, graph: Graph) -> keras.Model:
         tensors = self._connect(graph.layers, {})
-        outputs = OrderedDict((name, tensors[name]) for name in sorted(graph.outputs))  # the order of the losses
+        outputs = {name: tensors[name] for name in graph.outputs}
         return keras.Model({name: tensors[name] for name in graph.inputs}, outputs, name="model")
 
     def _connect(self, chain: Sequence[Layer], tensors: dict[str, Any]) -> dict[str, Any]:

@@ -167,7 +167,7 @@ def read_losses(node: Node, outputs: Sequence[str]) -> dict[str, Any]:
         losses[target.string()], weights[target.string()] = _LOSSES[name], entry.get("weight").number(1.0)
     if losses and (missing := [name for name in outputs if name not in losses]):
         raise node.error(f"The output {missing[0]!r} has no loss.")
-    # Lists, in the order in which a model takes them, since a config would split a name at its slashes.
+    # Lists, sorted by the outputs' names, since a config would split a name at its slashes.
     names = sorted(losses)
     config = {"loss": [losses[name] for name in names], "loss_weights": [weights[name] for name in names]}
     return config if losses else {}

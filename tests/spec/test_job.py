@@ -352,3 +352,14 @@ def test_concatenated_directions_share_the_size_and_train_on_nested_json(write):
     first, second = job.train()["training_loss_total"]
     assert second < first
     assert job.model.model.output["y"].shape == (None, 6)
+
+
+@pytest.mark.parametrize("name", ["name", "y/classes"])
+def test_each_loss_reaches_its_output_whatever_that_is_called(write, data, name):
+    labels = np.eye(3)[data["x"].argmax(1)]
+    np.save("labels.npy", {name: labels})
+    job = Job(write(text=BRANCHED.replace("labels\n", f"{name}\n").replace("labels,", f"{name},")), quiet=True)
+    job.train()
+    losses, outputs = job.test(), job.model.model({"x": data["x"]})
+    assert losses[name] == pytest.approx(np.mean(keras.losses.categorical_crossentropy(labels, outputs[name])), 1e-5)
+    assert losses["total"] == pytest.approx(losses[name] + 0.25 * losses["y"], 1e-5)

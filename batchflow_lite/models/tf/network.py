@@ -68,6 +68,8 @@ class Network:
         self.is_built = False
         #: Whether it is from a file, whose config holds what a `compile` said.
         self.is_loaded = False
+        #: Whether the config's lists of losses and their weights are known to follow the outputs' sorted names.
+        self.has_sorted_losses = False
         #: The feeds and the size of the first batch that the model was given.
         self.first_feeds: list[FeedSpec] = []
         self.first_size: int | None = None

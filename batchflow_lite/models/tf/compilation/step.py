@@ -160,7 +160,8 @@ class StepFunction:
 
     def _has_order(self, output: Any) -> bool:
         """Keras sorts a dict of outputs to match a list of losses, so a `compile` means that order."""
-        return _is_ordered(output) or self.network.is_loaded or self.network.config.get("loss") is None
+        is_sorted = self.network.has_sorted_losses or self.network.is_loaded or self.network.config.get("loss") is None
+        return is_sorted or _is_ordered(output)
 
     def _loss(self, tensors: Sequence[tf.Tensor], output: Any) -> tf.Tensor:
         added = [tf.cast(tf.reduce_sum(each), self.network.float_dtype) for each in self._model.losses]
