@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,11 +31,11 @@ def with_finite_check(read_feeds: Reader, origins: set[str]) -> Reader:
     return read
 
 
-def refuse_non_finite_inputs(args: Sequence[Any], feeds: Mapping[str, Any]) -> None:
+def refuse_non_finite_inputs(args: Sequence[Any], feeds: Mapping[str, Any], rows: int) -> None:
     """For a model that makes no such check itself."""
     inputs = {name: each for name, each in feeds.items() if name not in (*TARGETS, *SAMPLE_WEIGHTS)}
-    for name, values in _arrays({"inputs": tuple(args), **inputs}):
-        if bad := first_non_finite(values):
+    for name, values in (("inputs", tuple(args)), *inputs.items()):
+        if bad := _find_non_finite(values, rows):
             advice = "If the model can take that, give it the attribute allow_nan = True."
             raise ItemError(f"cannot be predicted: {describe_non_finite(repr(name), bad[1])}. {advice}", bad[0])
 
@@ -66,6 +67,20 @@ def _arrays(feeds: Mapping[Any, Any]) -> Iterator[tuple[str, np.ndarray]]:
             yield from (
                 (name, each) for _, each in _arrays(value if isinstance(value, dict) else dict(enumerate(value)))
             )
+
+
+def _find_non_finite(value: Any, rows: int, row: int | None = None) -> tuple[int, float] | None:
+    """`first_non_finite` for tables and nested lists too. A number outside any `row` is an option, and may be any."""
+    value = value.to_numpy() if hasattr(value, "to_numpy") else value
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        bad = first_non_finite(value)
+        return bad if bad is None or row is None else (row, bad[1])
+    if isinstance(value, list | tuple | dict) or (isinstance(value, np.ndarray) and value.ndim):
+        has_rows = row is None and not isinstance(value, tuple | dict) and len(value) == rows
+        parts = enumerate(value.values() if isinstance(value, dict) else value)
+        return next(filter(None, (_find_non_finite(each, rows, n if has_rows else row) for n, each in parts)), None)
+    is_bad = isinstance(value, float | np.floating) and not math.isfinite(value)
+    return (row, float(value)) if is_bad and row is not None else None
 
 
 def _first_missing_column(batch: Batch, suspects: list[str], row: int) -> str | None:

@@ -85,7 +85,7 @@ class ModelStep(Step):
             def call(batch: Batch) -> Batch:
                 args, feeds = read_args(batch), read_named(batch)
                 if checks_inputs:
-                    refuse_non_finite_inputs(args, feeds)
+                    refuse_non_finite_inputs(args, feeds, len(batch))
                 store(batch, method(*args, **feeds, **asked))
                 return batch
 
