@@ -13,6 +13,7 @@ import numpy as np
 from batchflow_lite.errors import ItemError, check_names
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Weights = Sequence[float] | np.ndarray | None
 
 
 def metric(*aliases: str) -> Callable[[Method], Method]:
@@ -96,6 +97,14 @@ def as_items(values: Any, role: str) -> np.ndarray:
     if array.ndim == 0:
         raise ValueError(f"Expected an array with a row for each item as `{role}`, found {values!r}.")
     return array
+
+
+def read_weights(given: Any, items: int) -> np.ndarray:
+    weights = np.array(given, float).ravel()
+    if len(weights) != items:
+        raise ValueError(f"Expected a weight for each of the {items} items, found {len(weights)}.")
+    refuse_items(~(np.isfinite(weights) & (weights >= 0)), weights, "has the weight {}, which is not zero or more.")
+    return weights
 
 
 def match_shapes(targets: np.ndarray, predictions: np.ndarray) -> np.ndarray:

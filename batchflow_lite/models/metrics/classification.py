@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ import numpy as np
 
 from batchflow_lite.display.plots import plot_confusion_matrix
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.metrics.base import Metrics, metric
+from batchflow_lite.models.metrics.base import Metrics, Weights, metric, read_weights
 from batchflow_lite.models.metrics.labels import CHUNK_SIZE, read_labels
 from batchflow_lite.rows import Array
 
@@ -35,9 +36,9 @@ class _Counts(NamedTuple):
 
 def _count(name: str, formula: Callable[[_Counts], Any]) -> Callable[..., Any]:
     def method(self: ClassificationMetrics, label: Hashable = None) -> Any:
-        values = formula(self._counts()).astype(np.int64)
+        values = formula(self._counts()).astype(np.asarray(self.total_population()).dtype)  # whole, unless weighted
         row = self._row_of(label, or_positive=True)
-        return values if row is None else int(values[row])
+        return values if row is None else values[row].item()
 
     method.__doc__ = _COUNT_DOC.format(name)
     return method
@@ -78,17 +79,19 @@ def _divide(above: Any, below: Any, undefined: float) -> Any:
     return np.divide(above, below, out=np.full(np.shape(above), undefined), where=below != 0)
 
 
-def _count_cells(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _count_cells(
+    true: np.ndarray, predicted: np.ndarray, weights: Any = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Some labels, the places in their flattened confusion matrix that are not zero, and the counts there."""
     if true.dtype.kind == "i" and true.size and min(true.min(), predicted.min()) >= 0:
         size = int(max(true.max(), predicted.max())) + 1
         if size**2 <= max(true.size, CHUNK_SIZE):  # with no sorting
-            counts = np.bincount(true * size + predicted)
+            counts = np.bincount(true * size + predicted, weights)
             return np.arange(size), np.flatnonzero(counts), counts[counts > 0]
     labels = np.unique(np.concatenate([true, predicted]))
     flat = labels.searchsorted(true) * len(labels) + labels.searchsorted(predicted)
-    cells, counts = np.unique(flat, return_counts=True)
-    return labels, cells, counts
+    cells, places = np.unique(flat, return_inverse=True)
+    return labels, cells, np.bincount(places, weights)
 
 
 class ClassificationMetrics(Metrics):
@@ -104,6 +107,7 @@ class ClassificationMetrics(Metrics):
         threshold: The least probability at which class 1 of two is predicted.
         multilabel: Whether each column is a label of its own. As in scikit-learn, that is the default for two matrices
             of one shape with no `axis`, if the targets are 0 and 1. With `False`, each cell is an item.
+        weights: A weight for each item. Counts are then sums of weights.
 
     Examples:
         >>> from batchflow_lite.models.metrics import ClassificationMetrics
@@ -123,16 +127,19 @@ class ClassificationMetrics(Metrics):
         axis: int | None = None,
         threshold: float = 0.5,
         multilabel: bool | None = None,
+        weights: Weights = None,
     ) -> None:
         shape = np.shape(targets)
         is_matrix = axis is None and len(shape) == 2 and shape[1] > 1 and shape == np.shape(predictions)
         could_be = is_matrix and num_classes in (None, shape[1]) and (multilabel is None or bool(multilabel))
         stated = None if could_be and fmt != "labels" else num_classes
         true, predicted, found = read_labels(targets, predictions, fmt, axis, threshold, stated, multilabel)
-        self._start(true, predicted, found, stated)
+        weights = None if weights is None else read_weights(weights, len(true))
+        self._start(true, predicted, found, stated, weights=weights)
         if could_be and true.dtype.kind == "i" and not ((true | predicted) >> 1).any():
-            tp, is_right = (true & predicted).sum(0), (true == predicted).all(1)
-            self._per_label = np.stack([tp, predicted.sum(0) - tp, true.sum(0) - tp]), len(true), int(is_right.sum())
+            each = np.ones(len(true), np.int64) if weights is None else weights
+            tp, right = each @ (true & predicted), each @ (true == predicted).all(1)
+            self._per_label = np.stack([tp, each @ predicted - tp, each @ true - tp]), each.sum().item(), right.item()
         elif multilabel:
             raise ValueError("Multilabel scores need targets of 0 and 1 and predictions as two matrices of one shape.")
 
@@ -140,14 +147,19 @@ class ClassificationMetrics(Metrics):
     def _is_multilabel(self) -> bool:
         return self._per_label is not None
 
-    def _start(self, true: Any, predicted: Any, found: int | None, stated: int | None, counted: Any = None) -> None:
+    def _start(
+        self, true: Any, predicted: Any, found: int | None, stated: int | None, counted: Any = None, weights: Any = None
+    ) -> None:
         if counted is not None:
             true, predicted = true.ravel()[counted.ravel()], predicted.ravel()[counted.ravel()]
         self._num_classes, self._has_stated_classes = found, stated is not None
         self._pairs: Counter[tuple[Any, Any]] = Counter()
         self._uncounted: list[tuple[np.ndarray, np.ndarray]] = []
         self._uncounted_size = 0
-        self._add([(true.ravel(), predicted.ravel())], true.size)
+        if weights is None:
+            self._add([(true.ravel(), predicted.ravel())], true.size)
+        else:
+            self._count_pairs(true.ravel(), predicted.ravel(), weights.repeat(math.prod(true.shape[1:])))
 
     def update(self, other: Self) -> None:
         self._check_mergeable(other)
@@ -199,7 +211,7 @@ class ClassificationMetrics(Metrics):
             tp, fp, fn, tn = self._counts()
             return np.stack([tn, fp, fn, tp], 1).reshape(-1, 2, 2)
         true, predicted, counts = self._cells()
-        matrix = np.zeros((len(self.classes),) * 2, np.int64)
+        matrix = np.zeros((len(self.classes),) * 2, counts.dtype)
         matrix[true, predicted] = counts
         return matrix
 
@@ -229,11 +241,11 @@ class ClassificationMetrics(Metrics):
             return float(_divide(self._per_label[2], self._per_label[1], np.nan))
         return float(_divide(self._counts().tp.sum(), self.total_population(), np.nan))
 
-    def total_population(self) -> int:
+    def total_population(self) -> float:
         """Count the items.
 
         Returns:
-            Their number.
+            Their number, or the sum of their weights.
         """
         return self._counted().total() if self._per_label is None else self._per_label[1]
 
@@ -270,17 +282,20 @@ class ClassificationMetrics(Metrics):
     def _counted(self) -> Counter[tuple[Any, Any]]:
         if self._uncounted:
             sides = [side[0] if len(side) == 1 else np.concatenate(side) for side in zip(*self._uncounted, strict=True)]
-            labels, cells, counts = _count_cells(*sides)
-            pairs = zip(*(labels[side].tolist() for side in np.divmod(cells, max(1, len(labels)))), strict=True)
-            self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
+            self._count_pairs(*sides)
             self._uncounted, self._uncounted_size = [], 0
         return self._pairs
+
+    def _count_pairs(self, true: np.ndarray, predicted: np.ndarray, weights: Any = None) -> None:
+        labels, cells, counts = _count_cells(true, predicted, weights)
+        pairs = zip(*(labels[side].tolist() for side in np.divmod(cells, max(1, len(labels)))), strict=True)
+        self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
 
     def _cells(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The row, column and count of each cell of the confusion matrix that is not zero."""
         pairs = self._counted()
         true, predicted = self.classes.searchsorted(np.reshape(list(pairs), (-1, 2))).T
-        return true, predicted, np.array(list(pairs.values()), np.int64)
+        return true, predicted, np.array(list(pairs.values()), type(pairs.total()))
 
     def _counts(self) -> _Counts:
         if self._per_label is not None:

@@ -9,10 +9,16 @@ import numpy as np
 
 from batchflow_lite.display.plots import plot_predictions
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.metrics.base import Metrics, as_items, match_shapes, metric, refuse_items
+from batchflow_lite.models.metrics.base import (
+    Metrics,
+    Weights,
+    as_items,
+    match_shapes,
+    metric,
+    read_weights,
+    refuse_items,
+)
 from batchflow_lite.rows import Array
-
-Weights = Sequence[float] | np.ndarray | None
 
 _TARGET, _ERROR, _ABSOLUTE = range(3)
 _CHUNK = 8192
@@ -43,7 +49,7 @@ class RegressionMetrics(Metrics):
         targets = match_shapes(as_items(targets, "targets"), predictions)
         if not targets.size:
             raise ValueError("Metrics need at least one item.")
-        weights = None if weights is None else _read_weights(weights, len(targets))
+        weights = None if weights is None else read_weights(weights, len(targets))
         self._multi, step = multi, max(1, _CHUNK * len(targets) // targets.size)
         for start in range(0, len(targets), step):  # in chunks that stay in the processor's cache
             rows, chunk = slice(start, start + step), object.__new__(type(self)) if start else self
@@ -230,11 +236,3 @@ class RegressionMetrics(Metrics):
 def _refuse_infinite(targets: np.ndarray, predictions: np.ndarray) -> None:
     for role, values in (("target", targets), ("prediction", predictions)):
         refuse_items(~np.isfinite(values.astype(float)), values, f"has the {role} {{}}, which is not finite.")
-
-
-def _read_weights(given: Any, items: int) -> np.ndarray:
-    weights = np.array(given, float).ravel()
-    if len(weights) != items:
-        raise ValueError(f"Expected a weight for each of the {items} items, found {len(weights)}.")
-    refuse_items(~(np.isfinite(weights) & (weights >= 0)), weights, "has the weight {}, which is not zero or more.")
-    return weights

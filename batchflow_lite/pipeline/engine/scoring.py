@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
@@ -14,9 +14,10 @@ from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
 from batchflow_lite.errors import check_names
-from batchflow_lite.expressions import B, Expression, F
+from batchflow_lite.expressions import B, Expression, F, Resource
 from batchflow_lite.models.base import SAMPLE_WEIGHTS, TARGETS, FusableModel, group, name_feeds
 from batchflow_lite.models.metrics import ClassificationMetrics, Metrics, RegressionMetrics
+from batchflow_lite.models.metrics.base import match_shapes
 from batchflow_lite.models.metrics.labels import from_one_hot
 from batchflow_lite.pipeline.core import BasePipeline, BindContext, BoundStep, State, Step, state_of
 from batchflow_lite.pipeline.engine.run import Run
@@ -68,7 +69,8 @@ class Scorer:
 
     def __call__(self, batch_size: int, fuse: bool = True) -> float:
         predict, targets = self._prediction_step()
-        gather = _Gather(self._metric, self._kind, targets, isinstance(predict.fetches, list), origin=predict.origin)
+        known = targets, _fed(name_feeds((), self._training.feeds), SAMPLE_WEIGHTS)
+        gather = _Gather(self._metric, self._kind, *known, isinstance(predict.fetches, list), origin=predict.origin)
         steps = (*self._other.plan.steps, _InScope(predict, self._state), _InScope(gather, self._state))
         self._other.cursor = Cursor(derive_seed(self._state.cursor.seed, "validation"))  # the same draws each time
         options: dict[str, Any] = {name: self.options[name] for name in ("prefetch", "target") if name in self.options}
@@ -81,14 +83,12 @@ class Scorer:
         feeds = name_feeds((), step.feeds)
         feeds.pop("learning_rate", None)
         fetch = "labels" if self._kind is ClassificationMetrics else "loss" if self._metric == "loss" else "predictions"
-        if (
-            isinstance(self._metric, KerasMetric)
-            and _takes_probabilities(self._metric)
-            and isinstance(model, FusableModel)
-        ):
-            fetch = "proba"
         if not isinstance(model, FusableModel):
             return _plain_prediction(replace(step, feeds=feeds), model, fetch)
+        if self._kind is RegressionMetrics:
+            fetch = "predictions/scored"
+        elif _is_of_keras(self._metric):
+            fetch = _fetch_for_keras(self._metric)
         if (weights := feeds.get("loss_weights", model.live_feeds.get("loss_weights"))) is not None:
             feeds["loss_weights"] = self._state.evaluate(weights, self._state.placeholder_batch("validation"))
         is_detailed = fetch != "loss" and can_fuse(model, "predict")
@@ -98,22 +98,39 @@ class Scorer:
         )
 
 
-def _takes_probabilities(metric: KerasMetric) -> bool:
-    """Whether its thresholds, or its `from_logits=False`, would misread logits."""
-    config = metric.get_config()
+def _is_of_keras(metric: Any) -> bool:
+    return isinstance(metric, KerasMetric) or _is_built_in(metric)
+
+
+def _is_built_in(metric: Any) -> bool:
+    """Whether Keras defines it, or the function of which it is a partial."""
+    return str(getattr(getattr(metric, "func", metric), "__module__", "")).startswith("keras.")
+
+
+def _fetch_for_keras(metric: Any) -> str:
+    """Probabilities, if its thresholds or its `from_logits=False` would misread logits."""
+    if isinstance(metric, KerasMetric):
+        config = metric.get_config()
+    else:
+        config = {name: each.default for name, each in inspect.signature(metric).parameters.items()}
     if "from_logits" in config:
-        return not config["from_logits"]
-    thresholds = np.ravel(config.get("thresholds", config.get("threshold")) or 0.5)
-    has_thresholds = "thresholds" in config or "num_thresholds" in config or config.get("threshold") is not None
-    is_zero = config.get("thresholds", config.get("threshold")) == 0
-    return has_thresholds and not is_zero and bool(((thresholds > 0) & (thresholds < 1)).all())
+        return "predictions" if config["from_logits"] else "proba"
+    given = config.get("thresholds", config.get("threshold"))
+    if given is not None or "thresholds" in config or "num_thresholds" in config:
+        return "proba" if given is None or all(0 < each < 1 for each in np.ravel(given)) else "predictions"
+    is_own = "fn" in config or not _is_built_in(metric)  # and so may expect logits
+    return "predictions" if is_own else "predictions/scored"
 
 
 def _targets_of(args: tuple[Any, ...], feeds: Mapping[str, Any]) -> Any:
-    given = [*args[1:2], *(feeds[name] for name in TARGETS if name in feeds)]
-    if not given and "make_data" in feeds:
-        return F(lambda made: next(made[name] for name in TARGETS if name in made))(F(feeds["make_data"])(B()))
-    return given[0] if given else None
+    return args[1] if len(args) > 1 else _fed(feeds, TARGETS)
+
+
+def _fed(feeds: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """An expression for the feed with one of these names, if there is one."""
+    if "make_data" in feeds and not feeds.keys() & names:
+        return F(lambda made: _fed(made, names))(F(feeds["make_data"])(B()))
+    return next((feeds[name] for name in names if name in feeds), None)
 
 
 def _plain_prediction(step: ModelStep, model: Any, fetch: str) -> tuple[ModelStep, Any]:
@@ -157,6 +174,7 @@ class _Gather(Step):
     metric: Any
     kind: type[Metrics] | None
     targets: Any
+    weights: Any
     #: Whether the result comes with what the loss knows: its targets, its mask, and whether it is multilabel.
     is_detailed: bool
     parts: list[Any] = field(default_factory=list)
@@ -165,11 +183,14 @@ class _Gather(Step):
         binder, is_loss = context.binder(), self.metric == "loss"
         read_result = binder.reader(_RESULT)
         read_targets = binder.reader(None if is_loss else group(self.targets, Expression))
+        read_weights = binder.reader(None if is_loss else group(self.weights, Expression))
+        needed = binder.effects_of(self.weights).names_read(Resource.BATCH) - {None}
 
         def add(batch: Batch) -> Batch:
             result = read_result(batch)
             if not is_loss:
-                self._add_predictions(read_targets(batch), result, len(batch))
+                weights = read_weights(batch) if needed <= set(batch.components) else None  # only training has them
+                self._add_predictions(read_targets(batch), weights, result, len(batch))
             elif math.isfinite(result):
                 self.parts.append((result, len(batch)))
             else:
@@ -186,26 +207,37 @@ class _Gather(Step):
         if self.metric == "loss":
             losses, sizes = zip(*self.parts, strict=True)
             return float(np.average(np.array(losses, float), weights=sizes))
-        if isinstance(self.metric, KerasMetric):
-            self.metric.reset_state()
-        return float(self.metric(*join_batches(self.parts)))
+        return _call_metric(self.metric, *join_batches(self.parts))
 
-    def _add_predictions(self, targets: Any, result: Any, rows: int) -> None:
-        multilabel = None
+    def _add_predictions(self, targets: Any, weights: Any, result: Any, rows: int) -> None:
+        multilabel, mask = None, True
         if self.is_detailed:
             result, own_targets, mask, multilabel = result
             targets = targets if np.isscalar(own_targets) else own_targets
-            if np.ndim(mask):
-                targets, result, rows = np.asarray(targets)[mask], result[mask], int(mask.sum())
+        if weights is None or np.isscalar(weights):
+            weights = None
+        elif not isinstance(weights, tuple | dict):  # which are those of several outputs
+            weights = np.asarray(weights, float)
+            weights = weights[..., 0] if weights.shape[1:][-1:] == (1,) else weights
+            mask = (np.transpose(mask) & (weights != 0).T).T  # transposed, to broadcast over the last axes
+            weights = np.broadcast_to(weights.T, mask.T.shape).T
+        parts = (targets, result) if weights is None else (targets, result, weights)
+        if np.ndim(mask):
+            parts, rows = _select(copy_rows(parts, rows), mask), int(np.sum(mask))
         if not rows:
             return
         if self.kind is None:
-            self.parts.append(copy_rows((targets, result), rows))
-            return
+            self.parts.append(copy_rows(parts, rows))
+        else:
+            self._add_metrics(multilabel, *parts)
+
+    def _add_metrics(self, multilabel: bool | None, targets: Any, result: Any, weights: Any = None) -> None:
         if isinstance(result, tuple | dict):
             raise TypeError("The model has several outputs, so `metric` must be 'loss' or a function of them all.")
-        is_regression = self.kind is RegressionMetrics
-        metrics = RegressionMetrics(targets, result) if is_regression else _classified(targets, result, multilabel)
+        if self.kind is RegressionMetrics:
+            metrics: Metrics = RegressionMetrics(targets, result, weights)
+        else:
+            metrics = _classified(targets, result, weights, multilabel)
         if self.parts:
             self.parts[0].update(metrics)
         else:
@@ -215,18 +247,50 @@ class _Gather(Step):
         return "validate_model(...)"
 
 
-def _classified(targets: Any, result: Any, multilabel: bool | None) -> ClassificationMetrics:
+def _select(value: Any, mask: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _select(each, mask) for key, each in value.items()}
+    return tuple(_select(each, mask) for each in value) if isinstance(value, tuple) else value[mask]
+
+
+def _call_metric(metric: Any, targets: Any, predictions: Any, weights: Any = None) -> float:
+    """The score of a Keras metric or of a function."""
+    is_keras = _is_of_keras(metric)
+    if is_keras and isinstance(targets, np.ndarray) and targets.size == getattr(predictions, "size", None):
+        predictions = predictions[:, None] if predictions.ndim == 1 else predictions
+        targets = match_shapes(targets, predictions)
+    if isinstance(metric, KerasMetric):
+        metric.reset_state()
+    elif is_keras:  # its functions give a value for each item
+        values = np.asarray(metric(targets, predictions))
+        return float(np.average(values.reshape(len(values), -1).mean(1), weights=weights))
+    options = {}
+    if weights is not None and "sample_weight" in inspect.signature(getattr(metric, "update_state", metric)).parameters:
+        options = {"sample_weight": weights}
+    elif weights is not None and (isinstance(weights, tuple | dict) or np.ptp(weights)):
+        raise TypeError(
+            "The items have sample weights, which `metric` would ignore. Give it a `sample_weight` parameter."
+        )
+    score = np.asarray(metric(targets, predictions, **options))
+    if score.size != 1:
+        raise ValueError(f"Expected one score from `metric`, found {score.size}. Have it average them.")
+    return float(score.item())
+
+
+def _classified(targets: Any, result: Any, weights: Any, multilabel: bool | None) -> ClassificationMetrics:
     """`multilabel` is `None` for a plain class, whose result may be labels or probabilities."""
     targets, result = np.asarray(targets), np.asarray(result)
     is_scores = result.dtype.kind == "f" and (result.size > targets.size or (result != result.round()).any())
     if multilabel is None and is_scores:
         is_one_class = result.ndim > 1 and result.shape[-1] > 1 and np.allclose(result.sum(-1), 1)
-        return ClassificationMetrics(targets, result, axis=-1 if is_one_class or result.size > targets.size else None)
+        axis = -1 if is_one_class or result.size > targets.size else None
+        return ClassificationMetrics(targets, result, axis=axis, weights=weights)
     if multilabel:
         targets, result = (each.reshape(-1, result.shape[-1]) for each in (targets, result))
+        weights = None if weights is None else weights.repeat(len(result) // len(weights))
     elif targets.ndim > result.ndim and targets.shape[-1] > 1:
         targets = from_one_hot(targets, -1)
-    return ClassificationMetrics(targets, result, fmt="labels", multilabel=multilabel)
+    return ClassificationMetrics(targets, result, fmt="labels", multilabel=multilabel, weights=weights)
 
 
 def _training_step(state: State, name: str) -> ModelStep:

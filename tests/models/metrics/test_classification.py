@@ -134,3 +134,16 @@ def test_multilabel_scores_over_batches_equal_scikit_learns(fmt):
 def test_one_hot_targets_need_one_class(row):
     with pytest.raises(ValueError, match="Row 1 of the batch has one-hot targets that sum to"):
         ClassificationMetrics([[0, 1, 0], row], np.ones((2, 3)), "logits", axis=-1)
+
+
+@pytest.mark.parametrize("classes", [[0, 1, 2], ["a", "b", "c"]])
+def test_weighted_counts_merge_and_equal_scikit_learns(classes):
+    rng = np.random.default_rng(0)
+    (true, predicted), weights = rng.choice(classes, (2, 30)), rng.random(30)
+    first, second = (
+        ClassificationMetrics(true[rows], predicted[rows], "labels", weights=weights[rows])
+        for rows in (slice(9), slice(9, None))
+    )
+    expected = reference.confusion_matrix(true, predicted, sample_weight=weights)
+    np.testing.assert_allclose((first + second).confusion_matrix, expected)
+    np.testing.assert_allclose((first + second).true_positive(), expected.diagonal())

@@ -1,7 +1,8 @@
 import keras
 import numpy as np
 import pytest
-from sklearn.metrics import accuracy_score, f1_score, r2_score
+from scipy.special import expit, softmax
+from sklearn.metrics import accuracy_score, f1_score, mean_squared_error, r2_score
 
 from batchflow_lite import B, C, Dataset, Pipeline, R, V
 from tests.support import FlushLog, assert_close, assert_same, dense, linear, noisy, state_of, table, training, values
@@ -219,3 +220,68 @@ def test_the_moving_averages_are_what_is_scored_and_kept():
     plain, scored = training(TRAIN, config=config).run(9, seed=0, n_epochs=3), validated(config=config)
     assert_same(scored.run(9, seed=0, n_epochs=3).m("net").get_weights(), plain.m("net").get_weights())
     assert scored.v("scores")[-1] == pytest.approx(plain.m("net").predict(X, Y, fetches="loss"), 1e-5)
+
+
+WEIGHTS = np.arange(23) % 4 * 0.5
+BITS = (np.median(X) < X).astype(int)
+
+
+def scored(network, loss, targets, metric, inputs=X, **feeds):
+    """The score of a network, and its output."""
+    dataset = Dataset.from_arrays(x=inputs, y=targets, **feeds)
+    pipeline = dataset.p.init_variable("score").init_model("static", network, "net", {"loss": loss})
+    pipeline = pipeline.train_model("net", B.x, B.y, **{name: B(name) for name in feeds})
+    pipeline = pipeline.validate_model("net", dataset, V.score, metric=metric, maximize=True).run(8, seed=0)
+    return pipeline.v("score"), pipeline.m("net").predict(inputs)
+
+
+@pytest.mark.parametrize(
+    ("units", "loss", "targets", "metric", "score"),
+    [
+        (1, "mse", Y, "r2", r2_score),
+        (1, "mse", Y, r2_score, r2_score),
+        (1, "mse", Y, keras.metrics.MeanSquaredError(), mean_squared_error),
+        (1, "mse", Y, keras.metrics.mean_squared_error, mean_squared_error),
+        (3, "ce", LABEL, "f1", lambda y, p, **w: f1_score(y, p.argmax(1), average="macro", **w)),
+        (3, "bce", BITS, "accuracy", lambda y, p, **w: accuracy_score(y, p > 0, **w)),
+        (1, "bce", BITS[:, 0], "mse", lambda y, p, **w: mean_squared_error(y, expit(p), **w)),
+        (3, "ce", np.eye(3)[LABEL], "mse", lambda y, p, **w: mean_squared_error(y, softmax(p, 1), **w)),
+        (3, "bce", BITS, keras.metrics.MeanSquaredError(), lambda y, p, **w: mean_squared_error(y, expit(p), **w)),
+        (1, "bce", BITS[:, 0], keras.metrics.F1Score(threshold=0.5), lambda y, p, **w: f1_score(y, p > 0, **w)),
+        (1, "bce", BITS[:, 0], keras.metrics.binary_accuracy, lambda y, p, **w: accuracy_score(y, p > 0, **w)),
+    ],
+)
+@pytest.mark.parametrize("feeds", [{}, {"sample_weight": WEIGHTS}])
+def test_scores_equal_scikit_learns_with_and_without_weights(units, loss, targets, metric, score, feeds):
+    found, output = scored(dense(units), loss, targets, metric, **feeds)
+    assert found == pytest.approx(score(targets, output, **feeds), 1e-4)
+
+
+@pytest.mark.parametrize("mask_zero", [False, True])
+@pytest.mark.parametrize("weights", [TOKENS[:, :1] / 2, TOKENS[::-1] / 2])
+def test_weights_of_items_or_of_positions_combine_with_a_mask(mask_zero, weights):
+    network = keras.Sequential([keras.layers.Embedding(4, 3, mask_zero=mask_zero), keras.layers.Dense(3)])
+    targets = np.roll(TOKENS, 1) % 3
+    found, output = scored(network, "ce", targets, "accuracy", TOKENS, sample_weight=weights)
+    assert found == pytest.approx(np.average(output.argmax(-1) == targets, weights=weights * (mask_zero <= TOKENS)))
+
+
+def test_a_function_that_takes_no_weights_gets_the_items_that_count_or_is_refused():
+    assert scored(dense(), "mse", Y, lambda y, p: len(y), sample_weight=WEIGHTS > 0)[0] == 17
+    with pytest.raises(TypeError, match="`sample_weight` parameter"):
+        scored(dense(), "mse", Y, lambda y, p: len(y), sample_weight=WEIGHTS)
+
+
+@pytest.mark.parametrize("weights", [{}, {"w": WEIGHTS}])
+def test_a_plain_class_is_scored_with_the_weights_that_the_validation_data_has(weights):
+    class First:
+        def train(self, inputs, targets, sample_weight):
+            pass
+
+        def predict(self, inputs):
+            return inputs[:, 0]
+
+    pipeline = Dataset.from_arrays(x=X, y=Y, w=WEIGHTS).p.init_variable("score").init_model("net", First)
+    pipeline = pipeline.train_model("net", B.x, B.y, sample_weight=B.w)
+    pipeline = pipeline.validate_model("net", Dataset.from_arrays(x=X, y=Y, **weights), V.score, metric="mse")
+    assert pipeline.run(8).v("score") == pytest.approx(mean_squared_error(Y, X[:, 0], sample_weight=weights.get("w")))

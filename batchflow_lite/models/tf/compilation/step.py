@@ -225,7 +225,10 @@ class StepFunction:
             return [tf.identity(weight.value) for weight in self._model.weights]
         if name == "learning_rate":
             return tf.identity(self.network.optimizer.learning_rate)
-        if callable(operation := operations.get(name)):
+        operation = operations.get(name)
+        if name == "predictions/scored":
+            operation = operations["predictions"] if self.network.config.get("predictions") else Output.scored
+        if callable(operation):
             results = [operation(self._outputs[key], tensor) for key, tensor in named.items()]
             result = keras.tree.pack_sequence_as(output, results)
             return tuple(result) if isinstance(result, list) else result  # a list would read as one output's rows

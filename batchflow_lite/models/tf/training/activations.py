@@ -17,9 +17,12 @@ _SELECTIONS = ("Transpose", "StridedSlice", "Slice", "Split", "Unpack", "GatherV
 _POOLS = ("AvgPool", "MaxPool", "ResizeBilinear", "ResizeNearestNeighbor")
 _JOINS = ("Pack", "ConcatV2", "SelectV2")
 _PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv", "DepthwiseConv", "Sum")
+_ARITHMETIC = ("AddV2", "Sub", "Mul", "RealDiv", "Neg")
 _FIXED_RANGES = {"Tanh": (-1, 1), "Relu6": (0, 6), "Relu": (0, math.inf), "Exp": (0, math.inf)}
 MAX_DEPTH = 30
 _ROUNDING = 1e-6
+#: How far from 1 probabilities may sum, in half precision too.
+TOLERANCE = 0.02
 
 
 class OutputRange(NamedTuple):
@@ -33,6 +36,8 @@ class OutputRange(NamedTuple):
     is_direct: bool = False
     #: It comes from a layer with no activation.
     is_linear: bool = False
+    #: It is a constant, or one sigmoid scaled and shifted by constants, so its values do span the range.
+    is_exact: bool = False
 
     @property
     def is_bounded(self) -> bool:
@@ -42,6 +47,8 @@ class OutputRange(NamedTuple):
     @property
     def looks_like_probabilities(self) -> bool:
         """A weighted sum of probabilities is not provably bounded, so this may be a guess."""
+        if self.is_exact and self.high > 1 + TOLERANCE:
+            return False
         is_mixture = "Softmax" in self.sources or (bool(self.sources) and self.high < math.inf)
         return self.is_bounded or (self.low >= -_ROUNDING and is_mixture)
 
@@ -63,7 +70,7 @@ def activation_of(output: tf.Tensor) -> OutputRange:
 
 
 def _direct(kind: str) -> OutputRange:
-    return OutputRange(0, 1, frozenset([kind]), is_direct=True)
+    return OutputRange(0, 1, frozenset([kind]), is_direct=True, is_exact=kind == "Sigmoid")
 
 
 def _combine(tensor: tf.Tensor, inputs: list[OutputRange]) -> OutputRange:
@@ -75,7 +82,7 @@ def _combine(tensor: tf.Tensor, inputs: list[OutputRange]) -> OutputRange:
     if kind in _FIXED_RANGES:
         return OutputRange(*_FIXED_RANGES[kind])
     if kind == "Const" and (values := tf.get_static_value(tensor)).size:
-        return OutputRange(float(values.min()), float(values.max()))
+        return OutputRange(float(values.min()), float(values.max()), is_exact=True)
     if not inputs:
         return OutputRange(0, 1) if kind == "Cast" and tensor.op.inputs[0].dtype.is_bool else OutputRange()
     if kind in _RESHAPES:
@@ -86,7 +93,9 @@ def _combine(tensor: tf.Tensor, inputs: list[OutputRange]) -> OutputRange:
     is_linear = low == -math.inf and (kind.startswith(_PRODUCTS) or any(each.is_linear for each in inputs))
     # What a layer with weights makes of probabilities is no longer made of them.
     sources = frozenset().union(*(each.sources for each in inputs)) if low > -math.inf else frozenset()
-    return OutputRange(low, high, sources, is_linear=is_linear and kind != "RealDiv")
+    is_exact = kind in _ARITHMETIC + _SELECTIONS + _POOLS and all(each.is_exact for each in inputs)
+    is_exact &= sum(bool(each.sources) for each in inputs) <= 1
+    return OutputRange(low, high, sources, is_linear=is_linear and kind != "RealDiv", is_exact=is_exact)
 
 
 def _is_normalization(division: tf.Operation) -> bool:
@@ -105,11 +114,13 @@ def _range(kind: str, inputs: list[OutputRange]) -> tuple[float, float]:
         return choose(lows), choose(highs)
     if kind == "Sub" and len(inputs) == 2:
         return lows[0] - highs[1], highs[0] - lows[1]
-    if min(lows) >= 0:
-        if kind == "Mul":
-            return math.prod(lows), math.prod(highs) if all(highs) else 0
-        if kind == "RealDiv" and len(inputs) == 2:
-            return 0, highs[0] / lows[1] if lows[1] else math.inf
-        if kind.startswith(_PRODUCTS):  # sums of some number of terms
-            return 0, np.finfo(np.float32).max.item() if max(highs) < math.inf else math.inf
+    if kind == "Neg":
+        return -highs[0], -lows[0]
+    if kind == "RealDiv" and (lows[1] >= 0 or highs[1] < 0):  # a product with the reciprocal
+        kind, (lows[1], highs[1]) = "Mul", (1 / each if each else math.inf for each in (highs[1], lows[1]))
+    if kind == "Mul":
+        corners = [a * b if a and b else 0 for a in (lows[0], highs[0]) for b in (lows[1], highs[1])]
+        return min(corners), max(corners)
+    if kind.startswith(_PRODUCTS) and min(lows) >= 0:  # sums of some number of terms
+        return 0, np.finfo(np.float32).max.item() if max(highs) < math.inf else math.inf
     return -math.inf, math.inf

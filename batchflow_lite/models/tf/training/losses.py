@@ -94,6 +94,7 @@ class OutputLoss:
         self.is_categorical = kind == "ce" or isinstance(kind, (*_ONE_HOT, _SPARSE, _losses.KLDivergence))
         self.is_regression = isinstance(kind, _REGRESSION)
         self.needs_probabilities = self._is_keras and isinstance(kind, (*_OVERLAPS, _losses.KLDivergence))
+        self.compares_probabilities = self.is_binary or self.is_categorical or self.needs_probabilities
         self.class_axis = self._axis if self.is_categorical and self._axis is not None else -1
 
     @property

@@ -10,7 +10,7 @@ import tensorflow as tf
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.fused.feeds import InputConfig
 from batchflow_lite.models.tf.internals import has_logits, mask_of, with_mask
-from batchflow_lite.models.tf.training.activations import activation_of
+from batchflow_lite.models.tf.training.activations import TOLERANCE, activation_of
 from batchflow_lite.models.tf.training.losses import (
     LabelRange,
     OutputLoss,
@@ -19,9 +19,6 @@ from batchflow_lite.models.tf.training.losses import (
     masked_mean,
     shapes_match,
 )
-
-#: How far from 1 probabilities may sum, in half precision too.
-_TOLERANCE = 0.02
 
 
 class Output:
@@ -70,7 +67,7 @@ class Output:
         self, targets: tf.Tensor, tensor: tf.Tensor, weights: tf.Tensor | None, config: InputConfig
     ) -> tuple[tf.Tensor, LabelRange | None]:
         assert self.loss is not None
-        if self.loss.is_binary or self.loss.is_categorical or self.loss.needs_probabilities:
+        if self.loss.compares_probabilities:
             self._use()
         if self._stated and self._is_probability and not self._has_logits:
             raise ValueError(f"The loss has from_logits=True, but the output {self.name!r} holds probabilities.")
@@ -83,6 +80,10 @@ class Output:
         if self._is_probability:
             return tensor
         return tf.sigmoid(tensor) if self._is_binary else tf.nn.softmax(tensor, self._axis)
+
+    def scored(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The output in the units of its targets."""
+        return self.proba(tensor) if self.loss is not None and self.loss.compares_probabilities else tensor
 
     def labels(self, tensor: tf.Tensor) -> tf.Tensor:
         if not self._is_binary:
@@ -122,7 +123,7 @@ class Output:
             return
         subject, say = f"The output {self.name!r}", "Say which it holds, as in loss=('ce', {'from_logits': True})."
         if self._is_probability:
-            is_wrong = (tensor < -_TOLERANCE) | (tensor > 1 + _TOLERANCE)
+            is_wrong = (tensor < -TOLERANCE) | (tensor > 1 + TOLERANCE)
             if not self._is_binary and self._stated is None:
                 is_wrong |= self._is_not_normalized(tensor, mask_of(tensor))
             if self._stated is False:
@@ -135,7 +136,7 @@ class Output:
             yield f"{subject} is taken for logits, but it holds probabilities. {say}", tf.reduce_all(is_distribution)
         if self._normalizes_for_loss and targets is not None:
             advice = "If an item can have several classes, end the model with a sigmoid."
-            is_wrong = tf.reduce_sum(tf.cast(align(targets, tensor), tf.float32), self._axis) > 1 + _TOLERANCE
+            is_wrong = tf.reduce_sum(tf.cast(align(targets, tensor), tf.float32), self._axis) > 1 + TOLERANCE
             yield (
                 f"{subject} is taken for logits of one class, but a target has several. {advice}",
                 tf.reduce_any(is_wrong),
@@ -143,7 +144,7 @@ class Output:
 
     def _is_not_normalized(self, tensor: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         gap = abs(tf.reduce_sum(tensor, self._axis, keepdims=True) - 1)
-        return (gap if mask is None else gap * broadcast_to_rank(mask, gap)) > _TOLERANCE
+        return (gap if mask is None else gap * broadcast_to_rank(mask, gap)) > TOLERANCE
 
     def _is_one_hot(self, targets: tf.Tensor, tensor: tf.Tensor) -> bool:
         return not self._is_binary and shapes_match(targets, tensor)

@@ -40,6 +40,11 @@ def experts(unit):
         (lambda unit: unit(1, "hard_sigmoid"), True),
         (lambda unit: layers.Average()([unit(1, "sigmoid"), unit(1, "sigmoid")]), True),
         (lambda unit: unit(1, "silu"), False),
+        (lambda unit: layers.Rescaling(0.5, 0.5)(unit(1, "tanh")), True),
+        (lambda unit: (unit(1, "tanh") - 1) / -2, True),
+        (lambda unit: -unit(1, "sigmoid") + 1, True),
+        (lambda unit: layers.Rescaling(10.0)(unit(3, "sigmoid")), False),
+        (lambda unit: unit(1, "sigmoid") / 0.25 + 1, False),
     ],
 )
 def test_the_loss_and_the_fetches_agree_on_what_an_output_is(head, is_probability):
