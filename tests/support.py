@@ -10,6 +10,7 @@ import pytest
 
 from batchflow_lite import B, Dataset, V
 from batchflow_lite.models.fused.buffer import StepBuffer
+from tests.numpy_model import NumpyModel
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,7 +53,9 @@ def training(dataset, network=linear, config=None, mode="dynamic", target="y", *
 
 
 def state_of(model):
-    """The weights, random state and optimizer state of a `TFModel`."""
+    """The weights, random state and optimizer state of a `TFModel` or a `NumpyModel`."""
+    if isinstance(model, NumpyModel):
+        return list(model.get_state().values())
     return [np.array(each) for each in (*model.model.variables, *model.optimizer.variables)]
 
 

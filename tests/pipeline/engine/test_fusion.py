@@ -26,9 +26,11 @@ from batchflow_lite import (
 from batchflow_lite.models.metrics import RegressionMetrics
 from batchflow_lite.models.tf import TFModel
 from batchflow_lite.models.tf.compilation.programs import LoopProgram
+from tests.numpy_model import NumpyModel
 from tests.support import FlushLog, assert_same, linear, noisy, state_of, table, training, values
 
 ITEMS, SIZE = 43, 5
+each_framework = pytest.mark.parametrize("network", [noisy, NumpyModel], ids=["tensorflow", "numpy"])
 
 
 class Busy(Batch):
@@ -80,9 +82,17 @@ def busy_table():
     return Dataset.from_arrays(batch_class=Busy, x=values(source, "x"), y=values(source, "y"))
 
 
-@pytest.fixture(scope="module")
-def rewound():
+def numpy_model():
+    model = NumpyModel()
+    model.train(np.ones((2, 3)), np.ones(2))
+    return model
+
+
+@pytest.fixture(scope="module", params=["tensorflow", "numpy"])
+def rewound(request):
     """One compiled model for all cases, put back to its first state on each call."""
+    if request.param == "numpy":
+        return numpy_model
     model = TFModel({"loss": "mse"}, noisy)
     model.train(np.ones((2, 3)), np.ones(2))
     variables = [*model.model.variables, *model.optimizer.variables]
@@ -165,12 +175,13 @@ def test_generated_pipelines_agree(rewound, seed):
     assert longest_fused > 1
 
 
-def test_a_bad_item_among_many_batches_stops_at_the_same_batch():
+@each_framework
+def test_a_bad_item_among_many_batches_stops_at_the_same_batch(network):
     x = values(table(ITEMS), "x")
     x[37] = np.inf
     results = []
     for fuse in (True, False):
-        pipeline = training(Dataset.from_arrays(x=x, y=np.ones(ITEMS)))
+        pipeline = training(Dataset.from_arrays(x=x, y=np.ones(ITEMS)), network)
         with pytest.raises(DivergenceError, match=r"(?s)step 19\b.*feed 'inputs'.*ids \[36, 37\]"):
             pipeline.run(2, seed=0, fuse=fuse)
         results.append([pipeline.v("loss"), state_of(pipeline.m("net"))])
@@ -178,8 +189,9 @@ def test_a_bad_item_among_many_batches_stops_at_the_same_batch():
     assert len(results[0][0]) == 18
 
 
-def test_two_models_fuse_side_by_side():
-    both = training(table(ITEMS)).init_model("dynamic", noisy, "other", {"loss": "mae"}).train_model("other", B.x, B.y)
+@each_framework
+def test_two_models_fuse_side_by_side(network):
+    both = training(table(ITEMS)).init_model("other", network, config={"loss": "mae"}).train_model("other", B.x, B.y)
     with FlushLog() as windows:
         fused = (both << {}).run(SIZE, seed=0, n_epochs=9)
     unfused = (both << {}).run(SIZE, seed=0, n_epochs=9, fuse=False)
@@ -261,14 +273,15 @@ def test_models_that_share_a_layer_see_each_others_steps():
     assert_same(*codes)
 
 
+@each_framework
 @pytest.mark.parametrize("seed", range(12))
-def test_two_models_are_left_as_unfused_whichever_fails(seed):
+def test_two_models_are_left_as_unfused_whichever_fails(seed, network):
     random = np.random.default_rng(seed)
     columns = {"x": values(table(ITEMS), "x"), "a": np.ones(ITEMS), "b": np.ones(ITEMS)}
     spoil = lambda batch: getattr(batch, "ab"[seed % 2]).fill(np.nan)  # noqa: E731
     template = Dataset.from_arrays(batch_class=Busy, **columns).p.at(int(random.integers(20, 70)), spoil)
     for name in "ab":
-        template = template.init_variable(name).init_model(name, noisy, config={"loss": "mse"})
+        template = template.init_variable(name).init_model(name, network, config={"loss": "mse"})
         step = Pipeline().train_model(name, B.x, B(name), save_to=V(name, "a"))
         template += step @ 1 if seed > 9 and name == "b" else step  # under `@` it is not fused
     found = []
