@@ -85,7 +85,9 @@ def _recording_jit_compile(compile_model: Callable[..., None]) -> Callable[..., 
     return record
 
 
-keras.Model.compile = _recording_jit_compile(keras.Model.compile)
+# On the base class: Keras loads a model without its loss and optimizer if its `compile` is not the base's.
+_trainer = next(each for each in keras.Model.__mro__ if "compile" in vars(each))
+_trainer.compile = _recording_jit_compile(_trainer.compile)
 
 
 def safe_mode(is_safe: bool) -> Any:
