@@ -43,7 +43,7 @@ class NumpyModel(FusableModel):
     def set_weights(self, weights):
         self.set_state(self.get_state() | {"weights": weights[0]})
 
-    def settings(self, state):
+    def fingerprint(self, state):
         return dict(self.config)
 
     def describe_compilation(self, mode):

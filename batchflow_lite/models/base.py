@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from batchflow_lite.fingerprint import parts_of
 from batchflow_lite.parallel.ordering import ProcessLocal, wait_in_order
 
 Mode = Literal["train", "predict"]
+#: What a user's own method takes. Unlike `object`, it lets type checkers accept any signature for that method.
+Argument: TypeAlias = Any
 
 TARGETS = ("targets", "labels")
 SAMPLE_WEIGHTS = ("sample_weight", "sample_weights")
@@ -28,11 +30,11 @@ HYPERPARAMETERS = ("learning_rate", "loss_weights")
 class Model(Protocol):
     """Any object with these two methods. They receive a step's arguments, and the pipeline stores their result.
 
-    A model may also have the methods of `Seedable`, `HasState`, `HasWeights`, `HasSettings`, `AllowsNaN` and
+    A model may also have the methods of `Seedable`, `HasState`, `HasWeights`, `HasFingerprint`, `AllowsNaN` and
     `HasFeatureNames`.
     """
 
-    def train(self, *args: Any, **feeds: Any) -> Any:
+    def train(self, *args: Argument, **feeds: Argument) -> Any:
         """Learn from one batch.
 
         Args:
@@ -43,7 +45,7 @@ class Model(Protocol):
             What the step stores in its `save_to`.
         """
 
-    def predict(self, *args: Any, **feeds: Any) -> Any:
+    def predict(self, *args: Argument, **feeds: Argument) -> Any:
         """Predict for one batch.
 
         Args:
@@ -82,7 +84,7 @@ class HasWeights(Protocol):
 
 
 @runtime_checkable
-class HasSettings(Protocol):
+class HasFingerprint(Protocol):
     def fingerprint(self) -> Mapping[str, Any]:
         """What must be the same for a checkpoint to be this model's, as plain values by name."""
 
@@ -185,7 +187,7 @@ class FusableModel(ProcessLocal, ABC):
     def set_weights(self, weights: Sequence[Any]) -> None: ...
 
     @abstractmethod
-    def settings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def fingerprint(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """What must be the same for `state` to be this model's. A model that is not built yet is built for it."""
 
     @abstractmethod
@@ -215,7 +217,7 @@ class FusableModel(ProcessLocal, ABC):
         """Write the model for serving."""
         raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(self).__name__}.")
 
-    def train(self, *inputs: Any, fetches: str | Sequence[str] | None = None, **feeds: Any) -> Any:
+    def train(self, *inputs: object, fetches: str | Sequence[str] | None = None, **feeds: object) -> Any:
         """Take one training step.
 
         Args:
@@ -228,7 +230,7 @@ class FusableModel(ProcessLocal, ABC):
         """
         return self._call("train", inputs, feeds, fetches)
 
-    def predict(self, *inputs: Any, fetches: str | Sequence[str] = "predictions", **feeds: Any) -> Any:
+    def predict(self, *inputs: object, fetches: str | Sequence[str] = "predictions", **feeds: object) -> Any:
         """Predict for one batch.
 
         Args:
@@ -286,7 +288,7 @@ class FusableModel(ProcessLocal, ABC):
 @parts_of.register(FusableModel)
 def _(model: FusableModel) -> Any:
     state = model.get_state()
-    return (model.settings(state), state) if state else dict(vars(model).get("config", {}))
+    return (model.fingerprint(state), state) if state else dict(vars(model).get("config", {}))
 
 
 def get_state(model: Model) -> Any:
@@ -316,8 +318,8 @@ def set_weights(model: Model, weights: Any) -> None:
 def get_settings(model: Model, state: Any) -> dict[str, Any]:
     """What must be the same for `state` to be this model's."""
     if isinstance(model, FusableModel):
-        return model.settings(state)
-    return dict(model.fingerprint()) if isinstance(model, HasSettings) else {"class": type(model).__name__}
+        return model.fingerprint(state)
+    return dict(model.fingerprint()) if isinstance(model, HasFingerprint) else {"class": type(model).__name__}
 
 
 @contextmanager

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import keras
 
-from batchflow_lite.config import Config
-from batchflow_lite.models.base import BatchInfo, Buffer, FusableModel, Mode
+from batchflow_lite.config import Config, Entries
+from batchflow_lite.models.base import Argument, BatchInfo, Buffer, FusableModel, Mode
 from batchflow_lite.models.fused.buffer import StepBuffer
 from batchflow_lite.models.tf import files
 from batchflow_lite.models.tf import fingerprint as model_fingerprint
@@ -39,7 +39,7 @@ class TFModel(FusableModel):
         network: A Keras model, or a function that returns one, given the config if it takes an argument.
     """
 
-    def __init__(self, config: Any = None, network: Any = None) -> None:
+    def __init__(self, config: Entries = None, network: keras.Model | Callable[..., keras.Model] | None = None) -> None:
         self._set_up(Config(self.default_config()) + Config(config), network)
         self._check_if_exposed()
 
@@ -51,22 +51,53 @@ class TFModel(FusableModel):
 
     @classmethod
     def default_config(cls) -> Config:
-        """The config that the one given is merged into."""
+        """Give the class's defaults.
+
+        Returns:
+            The config that the one given is merged into.
+        """
         return Config()
 
     @classmethod
-    def initial_block(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The first part of the network. It receives the `initial_block` config, by default for `conv_block`."""
+    def initial_block(cls, inputs: keras.KerasTensor, *args: Argument, **kwargs: Argument) -> Any:
+        """Build the first part of the network, by default with `conv_block`.
+
+        Args:
+            inputs: The network's input, or a list or dict of them.
+            *args: Not passed. They let an override name its own options.
+            **kwargs: The `initial_block` config.
+
+        Returns:
+            The input of `body`.
+        """
         return conv_block(inputs, **kwargs)
 
     @classmethod
-    def body(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The main part of the network. It receives the `body` config as keywords, by default for `conv_block`."""
+    def body(cls, inputs: keras.KerasTensor, *args: Argument, **kwargs: Argument) -> Any:
+        """Build the main part of the network, by default with `conv_block`.
+
+        Args:
+            inputs: What `initial_block` returned.
+            *args: Not passed. They let an override name its own options.
+            **kwargs: The `body` config.
+
+        Returns:
+            The input of `head`.
+        """
         return conv_block(inputs, **kwargs)
 
     @classmethod
-    def head(cls, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """The last part of the network. It receives the `head` config as keywords, by default for `conv_block`."""
+    def head(cls, inputs: keras.KerasTensor, *args: Argument, **kwargs: Argument) -> Any:
+        """Build the last part of the network, by default with `conv_block`.
+
+        Args:
+            inputs: What `body` returned.
+            *args: Not passed. They let an override name its own options.
+            **kwargs: The `head` config.
+
+        Returns:
+            The network's output, or a list or dict of them.
+        """
         return conv_block(inputs, **kwargs)
 
     @property
@@ -120,7 +151,7 @@ class TFModel(FusableModel):
         set_state(self._network, state)
         self._trainable_at_start = state.get("trainable_at_start", self._trainable_at_start)
 
-    def settings(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def fingerprint(self, state: Mapping[str, Any]) -> dict[str, Any]:
         network = self._network
         build_for(network, state)
         if not network.is_built:
