@@ -100,6 +100,27 @@ def large():
     _verdict("against the fastest tuned peer, geometric mean", _against_peers(rows), least=1.2)
 
 
+def convolutional():
+    from benchmarks.convolutional import NETWORKS
+
+    rows = {}
+    for name in NETWORKS:
+        ours, fit = (_printed(f"convolutional.measure(convolutional.{side}, {name!r})") for side in ("ours", "fit"))
+        rows[name] = {
+            f"{side}, {unit}": figures[number]
+            for number, unit in enumerate(("first epoch", "ms a step", "MiB"))
+            for side, figures in {"ours": ours, "fit": fit}.items()
+        }
+    _table("convolutional networks", rows)
+
+    def ratios(unit):
+        return [row[f"ours, {unit}"] / row[f"fit, {unit}"] for row in rows.values()]
+
+    _verdict("a warm step against Keras fit, worst case", 1 / max(ratios("ms a step")), least=1.5)
+    _verdict("our first epoch over fit's, worst case", max(ratios("first epoch")), most=1.5)
+    _verdict("our peak memory over fit's, worst case", max(ratios("MiB")), most=1.25)
+
+
 def unfused():
     contenders = {"next_batch": "ours.next_batch", "train_on_batch": "keras_fit.train_on_batch"}
     rows = {
@@ -300,6 +321,7 @@ SUITES = {
     for suite in (
         small,
         large,
+        convolutional,
         unfused,
         validation,
         memory,

@@ -156,7 +156,7 @@ class FusableModel(ProcessLocal, ABC):
     """A model that can run many steps in one call.
 
     It has the fetches `'loss'` and `'predictions'`. To be validated by a metric it also has `'labels'`, `'proba'`,
-    `'loss/targets'`, `'loss/mask'` and `'loss/multilabel'`.
+    `'predictions/scored'`, `'loss/targets'`, `'loss/mask'` and `'loss/multilabel'`.
     """
 
     #: Whether users hold something through which they can read the model without a call to `flush_pending`.
@@ -315,7 +315,7 @@ def set_weights(model: Model, weights: Any) -> None:
         set_state(model, weights)
 
 
-def get_settings(model: Model, state: Any) -> dict[str, Any]:
+def get_fingerprint(model: Model, state: Any) -> dict[str, Any]:
     """What must be the same for `state` to be this model's."""
     if isinstance(model, FusableModel):
         return model.fingerprint(state)

@@ -13,6 +13,8 @@ import keras
 import tensorflow as tf
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.trainers.trainer import model_supports_jit
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.util import _pywrap_util_port
 
 from batchflow_lite.patching import replaced
 
@@ -112,6 +114,20 @@ def is_excluded_from_weight_decay(optimizer: Any, weight: Any) -> bool:
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
     """Call a concrete function on its arguments and its captures. It skips 70 µs of argument matching."""
     return function.inference_fn.call_flat(*tensors)  # type: ignore[no-any-return]
+
+
+def adam_slots(optimizer: Any, variable: Any) -> list[tf.Variable]:
+    """A weight's first and second moments, which the graph being traced will list among its variables."""
+    number = optimizer._get_variable_index(variable)
+    slots = [each[number].value for each in (optimizer._momentums, optimizer._velocities)]
+    for each in slots:
+        resource_variable_ops.variable_accessed(each)
+    return slots
+
+
+def uses_onednn() -> bool:
+    """Whether plain graphs get oneDNN's kernels, which depends on the CPU and on `TF_ENABLE_ONEDNN_OPTS`."""
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def replaced_while_tracing(module: Any, name: str, stand_in: Callable[..., Any]) -> Any:

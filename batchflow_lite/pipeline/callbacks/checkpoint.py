@@ -16,7 +16,7 @@ from typing import Any
 from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule, read_count
 from batchflow_lite.errors import FileFormatError, NewerFormatError
 from batchflow_lite.fingerprint import Fingerprint, data_files, file_digest
-from batchflow_lite.models.base import get_settings, get_state, set_state
+from batchflow_lite.models.base import get_fingerprint, get_state, set_state
 from batchflow_lite.pipeline.callbacks.compatibility import fingerprint_pipeline, saved_models
 from batchflow_lite.pipeline.core import Callback, RunInfo, State
 from batchflow_lite.pipeline.engine.interrupts import deferring_interrupts
@@ -157,7 +157,7 @@ class Checkpoint(Callback):
         unwritten = {path for path, (_, then) in self._files.items() if _modified_at(path) == then}
         content["files"] = {path: self._files[path][0] for path in sorted(unwritten)}
         for name, saved in content["models"].items():
-            saved["fingerprint"] = get_settings(state.model(name), saved["state"])
+            saved["fingerprint"] = get_fingerprint(state.model(name), saved["state"])
         archive.write(self._folder / _NAME.format(done), "checkpoint", content, REGISTRY)
         for old in sorted(self._folder.glob(_PATTERN))[:-_KEPT]:
             old.unlink()
@@ -204,7 +204,7 @@ class Checkpoint(Callback):
             there[f"the file {path}"], here[f"the file {path}"] = then, file_digest(path)
         for name, model in saved_models(self._state).items():
             if name in saved["models"] and (settings := saved["models"][name]["fingerprint"]):
-                own = get_settings(model, saved["models"][name]["state"])
+                own = get_fingerprint(model, saved["models"][name]["state"])
                 if _CODE in settings:
                     there[f"the code of {name!r}"], here[f"the code of {name!r}"] = settings[_CODE], own[_CODE]
                 self._refuse_differences(settings, own | {_CODE: settings.get(_CODE)}, f"the model {name!r}: ")

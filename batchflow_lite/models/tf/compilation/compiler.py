@@ -15,8 +15,9 @@ from batchflow_lite.models.fused.feeds import FeedSpec, Layout, unneeded_for_pre
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.compilation import cache
+from batchflow_lite.models.tf.compilation.fused_kernels import fused_kernels
 from batchflow_lite.models.tf.compilation.graphs import xla_obstacle
-from batchflow_lite.models.tf.compilation.lowering import lowered
+from batchflow_lite.models.tf.compilation.lowering import SlowConvolution, lowered
 from batchflow_lite.models.tf.compilation.programs import EagerProgram, GraphProgram, LoopProgram, TFProgram, can_loop
 from batchflow_lite.models.tf.compilation.step import StepFunction
 from batchflow_lite.models.tf.network import Network
@@ -136,7 +137,11 @@ class Compiler:
 
     def _compile_loop(self, step: StepFunction, sizes: tuple[int, ...], obstacle: str | None) -> GraphProgram:
         if obstacle is None:
-            traces = [self._trace(step, size, xla=True) for size in sizes]
+            try:
+                traces = [self._trace(step, size, xla=True) for size in sizes]
+            except SlowConvolution as reason:
+                obstacle = str(reason)
+        if obstacle is None:
             obstacle = xla_obstacle(traces[0].graph, self._network.is_on_cpu)
             if obstacle is None and can_loop(traces):
                 try:
@@ -164,7 +169,8 @@ class Compiler:
         ]
         # Gradients of recurrent layers are traced differently for XLA, so the trace must know where it is bound.
         function = tf.function(lambda *tensors: step(*tensors), jit_compile=xla or None, autograph=False)
-        with lowered() if xla and self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
+        cpu_forms = lowered if xla else fused_kernels
+        with cpu_forms() if self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
             return function.get_concrete_function(*specs)
 
 

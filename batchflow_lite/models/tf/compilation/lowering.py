@@ -11,16 +11,20 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
-from batchflow_lite.models.tf.internals import replaced_while_tracing
+from batchflow_lite.models.tf.internals import replaced_while_tracing, uses_onednn
 
-#: Patches are kept for the backward pass. Past this many bytes in a step, TensorFlow's own kernels are used.
-MAX_PATCH_BYTES = 256 * 2**20
+#: Past this many bytes of patches and kernels in a step, TensorFlow's own convolutions are faster.
+MAX_CONVOLUTION_BYTES = (16 if uses_onednn() else 64) * 2**20
 MAX_TAPS = 49
+
+
+class SlowConvolution(BaseException):
+    """Ends a trace early, with the reason that XLA does not suit it. Keras would rewrap an `Exception`."""
 
 
 @contextmanager
@@ -28,6 +32,7 @@ def lowered() -> Iterator[None]:
     """Trace with the forms in this module. The caller keeps other threads from doing so at once."""
     stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
         (tf.nn, "convolution", _Convolutions().apply),
+        *((tf.nn, name, _refuse) for name in ("depthwise_conv2d", "separable_conv2d", "conv_transpose")),
         (tf.nn, "max_pool", _max_pool),
         (tf.nn.experimental, "stateless_dropout", functools.partial(_with_threefry, "rng_alg")),
         *((tf.random, f"stateless_{name}", functools.partial(_with_threefry, "alg")) for name in _DISTRIBUTIONS),
@@ -41,6 +46,10 @@ def lowered() -> Iterator[None]:
 _DISTRIBUTIONS = ("uniform", "normal", "truncated_normal")
 
 
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise SlowConvolution("XLA runs its kind of convolution slowly on a CPU")
+
+
 def _with_threefry(option: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """TensorFlow's default algorithm makes a small step with dropout about ten times slower."""
     return original(*args, **{option: "threefry"} | kwargs)
@@ -50,7 +59,7 @@ class _Convolutions:
     """Convolutions as one matrix product over patches. XLA's own are some thirty times slower inside a loop."""
 
     def __init__(self) -> None:
-        self._patch_bytes = 0
+        self._bytes = 0
 
     def apply(
         self,
@@ -64,14 +73,15 @@ class _Convolutions:
         name: str | None = None,
     ) -> tf.Tensor:
         *window, channels, units = filters.shape
-        if _is_plain(input, window, padding, data_format) and input.shape[-1] == channels:
-            steps, gaps = _per_axis(strides, len(window)), _per_axis(dilations, len(window))
-            taps = _taps(input, window, steps, gaps, padding, fill=0)
-            self._patch_bytes += len(taps) * taps[0].shape.num_elements() * input.dtype.size
-            if self._patch_bytes <= MAX_PATCH_BYTES:
-                patches = tf.reshape(tf.concat(taps, -1), (-1, len(taps) * channels))
-                return tf.reshape(patches @ tf.reshape(filters, (-1, units)), (*taps[0].shape[:-1], units))
-        return original(input, filters, strides, padding, data_format, dilations, name)
+        if not _is_plain(input, window, padding, data_format) or input.shape[-1] != channels:
+            _refuse()
+        steps, gaps = _per_axis(strides, len(window)), _per_axis(dilations, len(window))
+        taps = _taps(input, window, steps, gaps, padding, fill=0)
+        self._bytes += (len(taps) * taps[0].shape.num_elements() + math.prod(filters.shape)) * input.dtype.size
+        if self._bytes > MAX_CONVOLUTION_BYTES:
+            raise SlowConvolution("its convolutions are large")
+        patches = tf.reshape(tf.concat(taps, -1), (-1, len(taps) * channels))
+        return tf.reshape(patches @ tf.reshape(filters, (-1, units)), (*taps[0].shape[:-1], units))
 
 
 def _max_pool(

@@ -56,7 +56,8 @@ class TFProgram:
         raise NotImplementedError
 
     def snapshot(self) -> list[tf.Tensor]:
-        return [each.read_value() for each in self._state]
+        # Eagerly, `read_value` takes several times as long. A write copies a buffer that this still holds.
+        return [tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype) for each in self._state]
 
     def restore(self, snapshot: Sequence[tf.Tensor]) -> None:
         for variable, value in zip(self._state, snapshot, strict=True):
