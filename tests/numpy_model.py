@@ -104,6 +104,7 @@ class NumpyProgram:
             x = x * (np.random.default_rng([state["seed"], state["steps"]]).random(x.shape) > 0.05)
         x = np.c_[x, np.ones(len(x))]
         results = {"predictions": x @ state["weights"][:, None]}
+        results["predictions/scored"] = results["predictions"]
         if self.mapping.targets is None:
             return state, results
         targets = arrays[self.mapping.targets].reshape(-1, 1).copy()
