@@ -16,7 +16,6 @@ import re
 import sys
 import time
 import types
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
@@ -45,8 +44,6 @@ _STATELESS_MODULES = ("_thread", "threading", "logging", "tqdm", "typing")
 _STATELESS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 #: Where a Keras config has the names of layers, which Keras numbers through the whole process.
 _NAME_KEYS = ("name", "keras_history", "input_layers", "output_layers")
-#: Libraries hold these, and every process seeds them anew.
-_GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 MAX_STRINGS = 1000
 #: A file this new could change again within the resolution of its modification time.
 _RECENT_SECONDS = 2
@@ -103,7 +100,7 @@ class Fingerprint:
             description = self._describe_parts(value)
         except Exception:  # pickling, which is the last resort, can raise anything
             self.incomparable.append(type(value).__name__)
-            description = uuid.uuid4().hex
+            description = os.urandom(16).hex()
         if isinstance(value, _COLLECTIONS):  # whether equal tuples are one object is an accident
             del self._seen[id(value)]
         else:
@@ -142,7 +139,7 @@ def parts_of(value: Any) -> Any:
         return [getattr(value, name, None) for name in ("__func__", "__self__", "fget")]
     if inspect.isfunction(wrapped := getattr(value, "__wrapped__", None)) and is_user_code(wrapped):
         return wrapped
-    if is_stateless(value) or any(value is each for each in _GLOBAL_GENERATORS):
+    if is_stateless(value) or _is_global_generator(value):
         return kind.__name__
     if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
         return _library_parts(value)
@@ -157,6 +154,11 @@ def parts_of(value: Any) -> Any:
         with suppress(TypeError, RuntimeError):  # a tensor may refuse, and can still be pickled
             return np.asarray(value)
     return kind, [list(each) if isinstance(each, Iterator) else _without_ids(each) for each in value.__reduce_ex__(4)]
+
+
+def _is_global_generator(value: Any) -> bool:
+    """Libraries hold NumPy's and Python's, and every process seeds them anew."""
+    return any(value is each.__self__ for each in (np.random.rand, random.random))  # type: ignore[attr-defined]
 
 
 def _without_ids(state: Any) -> Any:

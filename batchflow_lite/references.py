@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import collections
 import dataclasses
 import dis
@@ -47,6 +46,11 @@ class Reference(NamedTuple):
     #: All that it reads of the value, if it only takes attributes or keys by name, as in `args.scale`.
     entries: dict[Any, Any] | None = None
     cell: types.CellType | None = None
+
+
+def is_namespace(value: Any) -> bool:
+    """Whether it is a `SimpleNamespace` or `argparse`'s, which is slow to import."""
+    return isinstance(value, types.SimpleNamespace) or type(value).__module__ == "argparse"
 
 
 def only_logs(owner: Any, method: Any) -> bool:
@@ -172,7 +176,7 @@ def _entries(value: Any, uses: list[tuple[dis.Instruction, ...]]) -> dict[Any, A
     if is_dict:
         is_named = all([each.opname for each in use] == ["LOAD_CONST", "BINARY_SUBSCR"] for use in uses)
     else:
-        is_settings = isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value)
+        is_settings = is_namespace(value) or dataclasses.is_dataclass(value)
         is_named = is_settings and all(use[0].opname in _ATTRIBUTES for use in uses)
     held, keys = value if is_dict else getattr(value, "__dict__", {}), [use[0].argval for use in uses]
     return {key: held[key] for key in keys} if keys and is_named and all(key in held for key in keys) else None

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import inspect
 import itertools
-import types
 from typing import Any
 
 import numpy as np
 
-from batchflow_lite.references import Reference, all_references, is_user_code, reachable
+from batchflow_lite.references import Reference, all_references, is_namespace, is_user_code, reachable
 
 #: The check is made at every batch, so a larger container or array is watched by its size and this many items.
 MAX_WATCHED_ITEMS = 1000
@@ -43,7 +41,7 @@ def _contents(value: Any) -> tuple[Any, list[Any]]:
     """What to compare of an array, a container or an object of settings, and the items whose ids must stay taken."""
     if isinstance(value, np.ndarray):
         return value.flat[:: value.size // MAX_WATCHED_ITEMS + 1].tobytes(), []
-    held = vars(value) if isinstance(value, argparse.Namespace | types.SimpleNamespace) else value
+    held = vars(value) if is_namespace(value) else value
     if not isinstance(held, dict | list | set):
         return None, []
     if isinstance(held, list):
