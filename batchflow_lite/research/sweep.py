@@ -22,8 +22,8 @@ from batchflow_lite.errors import check_names, import_extra
 from batchflow_lite.fingerprint import Fingerprint, fingerprint
 from batchflow_lite.pipeline.serialization import fingerprints  # noqa: F401  # it says how datasets and steps are fingerprinted
 from batchflow_lite.references import is_user_code
-from batchflow_lite.research.opened_files import OpenedFiles, changed_files
 from batchflow_lite.research.table import as_frame
+from batchflow_lite.research.trial_files import OpenedFiles, changed_files
 from batchflow_lite.research.trials import Trial, TrialResult, run_trials
 from batchflow_lite.rng import derive_seed, digest
 from batchflow_lite.storage import archive

@@ -17,7 +17,7 @@ import numpy as np
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
 from batchflow_lite.parallel.executor import Executor, max_workers
-from batchflow_lite.research.opened_files import OpenedFiles, recording_files
+from batchflow_lite.research.trial_files import OpenedFiles, recording_files
 from batchflow_lite.rng import seeds_from
 
 Trial = Callable[[Config], Mapping[str, Any]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 import os
@@ -15,8 +16,9 @@ from typing import Any
 
 from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule, read_count
 from batchflow_lite.errors import FileFormatError, NewerFormatError
-from batchflow_lite.fingerprint import Fingerprint, data_files, file_digest
+from batchflow_lite.fingerprint import Fingerprint
 from batchflow_lite.models.base import get_fingerprint, get_state, set_state
+from batchflow_lite.opened_files import FileRecorder, path_digest
 from batchflow_lite.pipeline.callbacks.compatibility import fingerprint_pipeline, saved_models
 from batchflow_lite.pipeline.core import Callback, RunInfo, State
 from batchflow_lite.pipeline.engine.interrupts import deferring_interrupts
@@ -70,10 +72,6 @@ def set_run_state(state: State, saved: Mapping[str, Any]) -> None:
         callback.set_state(saved["progress"][number])
 
 
-def _modified_at(path: str) -> int | None:
-    return Path(path).stat().st_mtime_ns if Path(path).exists() else None
-
-
 class Checkpoint(Callback):
     """The checkpoints of one run. Of several replicas all resume from them, and one `writes`."""
 
@@ -90,6 +88,7 @@ class Checkpoint(Callback):
         self._every = read_count(options, "checkpoint_every", least=1)
         self._version = options.get("checkpoint_version")
         self._damaged: list[Path] = []
+        self._digest_of = functools.cache(path_digest)
         self._latest, self._saved = self._read_latest(options.get("trust", False))
         self._not_before, self._until_end = 0.0, until_end
 
@@ -103,7 +102,10 @@ class Checkpoint(Callback):
         for each in fingerprints.values():
             self._until_end.enter_context(each.ignoring_own_changes())
         named = {path for each in fingerprints.values() for path in each.strings}
-        self._files = {path: (file_digest(path), _modified_at(path)) for path in data_files(named)}
+        self._files = FileRecorder(named)
+        for path in (saved or {}).get("files", ()):  # the rest of the run may not open it again
+            self._files.add(path)
+        self._until_end.enter_context(self._files.recording())
         if saved is None:
             return None
         cursor: Cursor = saved["cursor"]
@@ -153,9 +155,7 @@ class Checkpoint(Callback):
         if done == self._last or not self._writes:
             return
         content = {"job": self._job(), "pipeline": self._pipeline, "version": self._version, **get_run_state(state)}
-        # A file that the run has written, such as a log, decides nothing.
-        unwritten = {path for path, (_, then) in self._files.items() if _modified_at(path) == then}
-        content["files"] = {path: self._files[path][0] for path in sorted(unwritten)}
+        content["files"] = {path: self._digest_of(path) for path in self._files_read()}
         for name, saved in content["models"].items():
             saved["fingerprint"] = get_fingerprint(state.model(name), saved["state"])
         archive.write(self._folder / _NAME.format(done), "checkpoint", content, REGISTRY)
@@ -163,6 +163,15 @@ class Checkpoint(Callback):
             old.unlink()
         self._last, self._not_before = done, start + (perf_counter() - start) / MAX_TIME_SHARE
         self._next = self._iterator.next_multiple(self._every)
+
+    def _files_read(self) -> list[str]:
+        """A file that the run has written, such as a log, decides nothing. Code counts by its fingerprint."""
+        folder = self._folder.absolute()
+        return [
+            path
+            for path in sorted(self._files.read_and_written()[0])
+            if not path.endswith(".py") and not Path(path).absolute().is_relative_to(folder)
+        ]
 
     def _read_latest(self, trust: bool) -> tuple[Path | None, Any]:
         """The latest checkpoint that is whole."""
@@ -201,7 +210,7 @@ class Checkpoint(Callback):
         here: dict[str, str | None]
         there, here = dict(saved.get("pipeline", self._pipeline)), dict(self._pipeline)
         for path, then in saved.get("files", {}).items():
-            there[f"the file {path}"], here[f"the file {path}"] = then, file_digest(path)
+            there[f"the file {path}"], here[f"the file {path}"] = then, self._digest_of(path)
         for name, model in saved_models(self._state).items():
             if name in saved["models"] and (settings := saved["models"][name]["fingerprint"]):
                 own = get_fingerprint(model, saved["models"][name]["state"])

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import glob
-from pathlib import Path
 from typing import Any
 
 from batchflow_lite.expressions import Resource
 from batchflow_lite.expressions.names import Option
-from batchflow_lite.fingerprint import Fingerprint, data_files, file_digest
+from batchflow_lite.fingerprint import Fingerprint
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.parallel.ordering import ProcessLocal
 from batchflow_lite.pipeline.callbacks.periodic import Every
 from batchflow_lite.pipeline.core import ModelDeclaration, PlanNode, State
 from batchflow_lite.pipeline.serialization.fingerprints import dataset_content
 from batchflow_lite.pipeline.serialization.model_files import SaveModel
-from batchflow_lite.pipeline.steps.actions import Action, CallStep
+from batchflow_lite.pipeline.steps.actions import CallStep
 from batchflow_lite.pipeline.steps.declarations import InitModel
 from batchflow_lite.pipeline.steps.models import trained_models
 from batchflow_lite.references import reachable
@@ -41,7 +39,7 @@ def fingerprint_pipeline(state: State) -> dict[str, Fingerprint]:
     parts: dict[str, Any] = {"the batch class": state.batch_class, "the namespaces": plan.namespaces}
     for kind, nodes in {"`before` step": plan.before, "step": plan.steps, "callback": plan.callbacks}.items():
         deciding = [each for each in nodes if not _only_observes(each, state)]
-        parts |= {f"{kind} {number}": (each, _files_of(each, state)) for number, each in enumerate(deciding, 1)}
+        parts |= {f"{kind} {number}": each for number, each in enumerate(deciding, 1)}
     variables = (each for each in plan.declarations if not isinstance(each, ModelDeclaration))
     parts |= {f"the variable {each.name!r}": each for each in variables}
     for name, declaration in state.models.declarations.items():
@@ -72,16 +70,6 @@ def _only_observes(node: PlanNode, state: State) -> bool:
         isinstance(each, ProcessLocal) or type(each).__module__.startswith("keras.") for each in reachable(arguments)
     )
     return reads.isdisjoint([Resource.BATCH, Resource.MODEL, Resource.DATASET]) and not any(leads_to_state)
-
-
-def _files_of(node: PlanNode, state: State) -> list[str | None]:
-    """The digests of the files that a `load` step names."""
-    if not isinstance(node, Action) or node.name != "load" or not state.binder().is_fixed((node.args, node.kwargs)):
-        return []
-    source = state.evaluate(node.args[0] if node.args else node.kwargs.get("src"))
-    sources = source.values() if isinstance(source, dict) else source if isinstance(source, tuple) else [source]
-    patterns = [str(each) for each in sources if isinstance(each, str | Path)]
-    return [file_digest(path) for each in patterns for path in data_files([each]) or sorted(glob.glob(each))]  # noqa: PTH207
 
 
 def _config_read(state: State, objects: list[Any]) -> dict[Any, Any]:

@@ -1,3 +1,4 @@
+import glob
 import os
 import re
 import signal
@@ -252,7 +253,7 @@ def test_a_changed_file_or_imported_model_is_refused(tmp_path):
 
     teacher, other = (training(table()).run(50, seed=seed) for seed in (0, 1))
     run(1, teacher), run(1, teacher)
-    for edit, message in [((2, teacher), "step 1"), ((1, other), "the model 'teacher'")]:
+    for edit, message in [((2, teacher), "the file .*x.npy"), ((1, other), "the model 'teacher'")]:
         with pytest.raises(ValueError, match=f"differs in {message}"):
             run(*edit)
 
@@ -316,6 +317,27 @@ def test_a_file_that_a_step_reads_counts_and_one_that_it_writes_does_not(tmp_pat
     assert len(run(2).v("loss")) == 4
     scale.write_text("3")
     with pytest.raises(ValueError, match=r"the file .*scale\.txt"):
+        run(3)
+
+
+@pytest.mark.parametrize("change", ["edited", "added"])
+def test_a_file_whose_path_is_computed_counts(tmp_path, change):
+    for number in range(3):
+        (tmp_path / f"{number}.txt").write_text("2")
+
+    def scaled(x, step):
+        return x * np.loadtxt(tmp_path / f"{min(step, 2)}.txt", np.float32) * len(glob.glob(f"{tmp_path}/*.txt"))  # noqa: PTH207
+
+    def run(n_epochs):
+        dataset = table(20)
+        pipeline = dataset.p.call(scaled, B.x, I(), save_to=B.x) + training(dataset, linear, {})
+        return pipeline.run(10, n_epochs=n_epochs, checkpoint=tmp_path / "run")
+
+    run(1)
+    (tmp_path / "notes.md").write_text("unrelated")
+    assert len(run(2).v("loss")) == 4
+    (tmp_path / ("1.txt" if change == "edited" else "3.txt")).write_text("3")
+    with pytest.raises(ValueError, match=r"the file .*1\.txt" if change == "edited" else r"the file .*\*\.txt"):
         run(3)
 
 
