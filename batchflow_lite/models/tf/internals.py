@@ -6,18 +6,22 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.trainers.trainer import model_supports_jit
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.python.framework import kernels, op_def_registry, ops
+from tensorflow.python.ops import control_flow_util, gradients_util, resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 
 from batchflow_lite.patching import replaced
 
+_ONEDNN_PREFIX, _ONEDNN_LABEL = "_MklNative", "MklNameChangeOp"
 _without_xla: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
@@ -125,9 +129,40 @@ def adam_slots(optimizer: Any, variable: Any) -> list[tf.Variable]:
     return slots
 
 
+def gradient_order(tensors: Sequence[tf.Tensor]) -> int:
+    """0 if no tape watches these tensors, 1 if one does, and 2 if a gradient's own gradient may be taken."""
+    return int(gradients_util.PossibleTapeGradientTypes(tensors))
+
+
 def uses_onednn() -> bool:
     """Whether plain graphs get oneDNN's kernels, which depends on the CPU and on `TF_ENABLE_ONEDNN_OPTS`."""
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def register_onednn_operation(name: str) -> bool:
+    """Whether this build has oneDNN's form of an operation. If so, give that the operation's own gradient."""
+    found = kernels.get_registered_kernels_for_op(_ONEDNN_PREFIX + name).kernel
+    if not any(each.label == _ONEDNN_LABEL for each in found):
+        return False
+    with suppress(LookupError):  # it has no gradient
+        tf.RegisterGradient(_ONEDNN_PREFIX + name)(ops._gradient_registry.lookup(name))
+    return True
+
+
+def with_onednn_operations(names: Collection[str], accepts: Callable[[Mapping[str, Any]], bool]) -> Any:
+    """In this block, trace oneDNN's forms of the operations with these names whose attributes it `accepts`."""
+    left = set(names)
+
+    def create(original: Callable[..., Any], graph: tf.Graph, op_type: str, *args: Any, **kwargs: Any) -> Any:
+        if op_type in left and control_flow_util.GraphOrParentsInXlaContext(graph):
+            left.clear()  # XLA lacks them, and the gradient of its function is traced with no sign of it
+        if op_type in left and "attrs" in kwargs and accepts(kwargs["attrs"]):
+            op_type = _ONEDNN_PREFIX + op_type
+            kwargs["attrs"] = {**kwargs["attrs"], "_kernel": AttrValue(s=_ONEDNN_LABEL.encode())}
+            kwargs["op_def"] = op_def_registry.get(op_type)
+        return original(graph, op_type, *args, **kwargs)
+
+    return replaced_while_tracing(tf.__internal__.FuncGraph, "_create_op_internal", create)
 
 
 def replaced_while_tracing(module: Any, name: str, stand_in: Callable[..., Any]) -> Any:

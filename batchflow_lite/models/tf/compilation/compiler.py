@@ -169,8 +169,8 @@ class Compiler:
         ]
         # Gradients of recurrent layers are traced differently for XLA, so the trace must know where it is bound.
         function = tf.function(lambda *tensors: step(*tensors), jit_compile=xla or None, autograph=False)
-        cpu_forms = lowered if xla else fused_kernels
-        with cpu_forms() if self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
+        cpu_forms = lowered() if xla else fused_kernels(None if self._obstacle(step) else self._network.first_size)
+        with cpu_forms if self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
             return function.get_concrete_function(*specs)
 
 

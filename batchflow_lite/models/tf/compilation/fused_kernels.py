@@ -1,53 +1,34 @@
-"""Batch normalization and Adam as TensorFlow's fused kernels, each in place of a dozen of Keras's operations.
-
-They are for plain graphs on a CPU. XLA fuses Keras's operations itself.
-"""
+"""Forms for a plain graph on a CPU, where each of Keras's operations is a pass over memory. XLA fuses those itself."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from keras.layers import BatchNormalization
-from keras.optimizers import Adam, AdamW
+from keras.layers import RNN, BatchNormalization
+from keras.optimizers import Adam
 
-from batchflow_lite.models.tf.internals import adam_slots, replaced_while_tracing
+from batchflow_lite.models.tf.compilation import adam, recurrent
+from batchflow_lite.models.tf.compilation.onednn import onednn_kernels
+from batchflow_lite.models.tf.internals import replaced_while_tracing
 
 #: The kernel raises a smaller epsilon to this.
 _MIN_EPSILON = 1.001e-5
 
 
 @contextmanager
-def fused_kernels() -> Iterator[None]:
-    """Trace with the forms in this module."""
+def fused_kernels(batch_size: int | None) -> Iterator[None]:
+    """Trace with these forms. Given the usual `batch_size`, XLA compiles the time loops of recurrent layers."""
     with (
         replaced_while_tracing(BatchNormalization, "call", _normalize),
-        replaced_while_tracing(Adam, "update_step", _adam),
+        replaced_while_tracing(Adam, "update_step", adam.update_step),
+        replaced_while_tracing(RNN, "inner_loop", functools.partial(recurrent.inner_loop, batch_size)),
+        onednn_kernels(),
     ):
         yield
-
-
-def _adam(original: Callable[..., Any], optimizer: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
-    is_dense = isinstance(gradient, tf.Tensor) and gradient.dtype == variable.dtype == "float32"
-    if type(optimizer) not in (Adam, AdamW) or optimizer.amsgrad or not is_dense:
-        original(optimizer, gradient, variable, learning_rate)
-        return
-    step = tf.cast(optimizer.iterations + 1, tf.float32)
-    momentum, velocity = adam_slots(optimizer, variable)
-    tf.raw_ops.ResourceApplyAdam(
-        var=variable.handle,
-        m=momentum.handle,
-        v=velocity.handle,
-        beta1_power=optimizer.beta_1**step,
-        beta2_power=optimizer.beta_2**step,
-        lr=tf.cast(learning_rate, tf.float32),
-        beta1=optimizer.beta_1,
-        beta2=optimizer.beta_2,
-        epsilon=optimizer.epsilon,
-        grad=gradient,
-    )
 
 
 def _normalize(original: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:

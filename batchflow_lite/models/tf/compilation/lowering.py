@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from batchflow_lite.models.tf.compilation import adam, recurrent
 from batchflow_lite.models.tf.internals import replaced_while_tracing, uses_onednn
 
 #: Past this many bytes of patches and kernels in a step, TensorFlow's own convolutions are faster.
@@ -34,6 +36,8 @@ def lowered() -> Iterator[None]:
         (tf.nn, "convolution", _Convolutions().apply),
         *((tf.nn, name, _refuse) for name in ("depthwise_conv2d", "separable_conv2d", "conv_transpose")),
         (tf.nn, "max_pool", _max_pool),
+        (keras.layers.RNN, "inner_loop", functools.partial(recurrent.inner_loop, None)),
+        (keras.optimizers.Adam, "update_step", adam.update_step),
         (tf.nn.experimental, "stateless_dropout", functools.partial(_with_threefry, "rng_alg")),
         *((tf.random, f"stateless_{name}", functools.partial(_with_threefry, "alg")) for name in _DISTRIBUTIONS),
     ]

@@ -1,0 +1,268 @@
+"""Recurrent layers with one matrix product in each time step, forward and backward.
+
+The product with the inputs is taken for all time steps before the loop, and the weights' gradients after it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from keras import layers
+
+from batchflow_lite.models.tf.internals import gradient_order
+
+#: A plain graph compiles this many time steps, and repeats them for a sequence of any length.
+CHUNK_STEPS = 16
+_LAYERS = (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)
+_CELLS = (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell)
+
+Tensors = list[tf.Tensor]
+
+
+class Cell(NamedTuple):
+    """What a cell does after its two matrix products."""
+
+    kind: type
+    activation: Callable[[tf.Tensor], tf.Tensor]
+    recurrent_activation: Callable[[tf.Tensor], tf.Tensor]
+
+    def gates(self, projected: tf.Tensor, recurrent: tf.Tensor) -> Tensors:
+        """All that `advance` needs of the two products. Only a GRU needs them apart."""
+        return [projected, recurrent] if self.kind is layers.GRUCell else [projected + recurrent]
+
+    def advance(self, gates: Tensors, states: Tensors, mask: tf.Tensor | None = None) -> Tensors:
+        if self.kind is layers.LSTMCell:
+            write, forget, candidate, output = tf.split(gates[0], 4, axis=1)
+            gate = self.recurrent_activation
+            carry = gate(forget) * states[1] + gate(write) * self.activation(candidate)
+            new = [gate(output) * self.activation(carry), carry]
+        elif self.kind is layers.GRUCell:
+            inputs, recurrent = (tf.split(each, 3, axis=1) for each in gates)
+            keep, reset = (self.recurrent_activation(inputs[number] + recurrent[number]) for number in (0, 1))
+            new = [keep * states[0] + (1 - keep) * self.activation(inputs[2] + reset * recurrent[2])]
+        else:
+            new = [self.activation(gates[0])]
+        return new if mask is None else [tf.where(mask, each, old) for each, old in zip(new, states, strict=True)]
+
+
+def inner_loop(
+    batch_size: int | None,
+    original: Callable[..., Any],
+    layer: Any,
+    sequences: Any,
+    initial_state: Any,
+    mask: Any,
+    training: Any = False,
+) -> Any:
+    """Stands in for `RNN.inner_loop`. In a plain graph, give the usual `batch_size` to have XLA compile the loop."""
+    if not _is_plain(layer, sequences, mask, training):
+        return original(layer, sequences, initial_state, mask, training)
+    cell, states = layer.cell, tf.nest.flatten(initial_state)
+    kernel, recurrent_kernel = map(tf.convert_to_tensor, (cell.kernel, cell.recurrent_kernel))
+    bias = tf.convert_to_tensor(cell.bias) if cell.use_bias else tf.zeros(kernel.shape[1], kernel.dtype)
+    order = gradient_order([sequences, *states, kernel, recurrent_kernel, bias])
+    if order > 1:
+        return original(layer, sequences, initial_state, mask, training)
+    if training and cell.dropout:
+        sequences *= cell.get_dropout_mask(sequences[:, 0])[:, None]
+    sequences = _time_major(sequences, layer.go_backwards)
+    mask = None if mask is None else _time_major(tf.cast(mask, tf.bool)[..., None], layer.go_backwards)
+    bias, *recurrent_bias = tf.unstack(bias) if bias.shape.rank == 2 else [bias]
+    activations = Cell(type(cell), cell.activation, getattr(cell, "recurrent_activation", cell.activation))
+    weights = [kernel, bias, recurrent_kernel, *recurrent_bias]
+    outputs, *states = _recur(activations, sequences, mask, states, weights, batch_size, has_gradient=order == 1)
+    last = states[0]
+    if mask is not None:  # a masked step repeats the output before it, which is zero until the first real step
+        shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
+        outputs, last = tf.where(shown, outputs, 0), tf.where(shown[-1], last, 0)
+    return last, tf.transpose(outputs, (1, 0, 2)), states
+
+
+def _is_plain(layer: Any, sequences: Any, mask: Any, training: Any) -> bool:
+    cell = layer.cell
+    return bool(
+        type(layer) in _LAYERS
+        and type(cell) in _CELLS
+        and getattr(cell, "reset_after", True)
+        and getattr(cell, "implementation", 2) == 2
+        and not (cell.recurrent_dropout or layer.unroll or tf.is_tensor(training))
+        and isinstance(sequences, tf.Tensor)
+        and sequences.shape.rank == 3
+        and sequences.dtype == cell.compute_dtype == cell.variable_dtype
+        and (mask is None or (isinstance(mask, tf.Tensor) and mask.shape.rank == 2))
+        and all(
+            getattr(getattr(cell, name, tf.tanh), "__module__", "").startswith(("keras.", "tensorflow."))
+            and not isinstance(getattr(cell, name, None), layers.Layer)
+            for name in ("activation", "recurrent_activation")
+        )
+    )
+
+
+def _time_major(values: tf.Tensor, reverse: bool) -> tf.Tensor:
+    values = tf.transpose(values, (1, 0, 2))
+    return tf.reverse(values, [0]) if reverse else values
+
+
+def _recur(
+    cell: Cell,
+    sequences: tf.Tensor,
+    mask: tf.Tensor | None,
+    states: Tensors,
+    weights: Tensors,
+    batch_size: int | None,
+    has_gradient: bool,
+) -> Tensors:
+    """The output at each time step, and the last states."""
+    forward, backward = (
+        functools.partial(_in_plain_graph, _compiled(each, cell, has_gradient), batch_size, each is _backward)
+        if batch_size
+        else functools.partial(each, cell, has_gradient)
+        for each in (_forward, _backward)
+    )
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def recur(*tensors: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
+        inputs, *others = map(tf.stop_gradient, tensors)  # or the tape would differentiate the loop as well
+        first, own = others[: len(states)], others[len(states) :]
+        last, (outputs, *saved), _ = forward(own, first, [inputs], mask)
+
+        def gradient(of_outputs: tf.Tensor, *of_last: tf.Tensor) -> Tensors:
+            upstream = [tf.convert_to_tensor(each) for each in (of_outputs, *of_last)]
+            of_first, of_inputs, of_weights = backward(own, upstream[1:], [inputs, upstream[0], *saved], mask)
+            return [tf.raw_ops.PreventGradient(input=each) for each in (*of_inputs, *of_first, *of_weights)]
+
+        return [outputs, *last], gradient
+
+    if has_gradient:
+        return list(recur(sequences, *states, *weights))
+    last, outputs, _ = forward(weights, states, [sequences], mask)
+    return [*outputs, *last]
+
+
+#: The states after a run of time steps, what it gives for each step, and what it sums over them.
+Scanned = tuple[Tensors, Tensors, Tensors]
+
+
+def _forward(
+    cell: Cell, saves: bool, weights: Tensors, states: Tensors, sequences: Tensors, mask: tf.Tensor | None
+) -> Scanned:
+    """Gives each step's output and, if it `saves`, the states before that step and its gates."""
+    kernel, bias, recurrent_kernel, *recurrent_bias = weights
+
+    def step(states: Tensors, projected: tf.Tensor, *mask: tf.Tensor) -> tuple[Tensors, Tensors]:
+        gates = cell.gates(projected + bias, sum(recurrent_bias, states[0] @ recurrent_kernel))
+        new = cell.advance(gates, states, *mask)
+        return new, [new[0], *states, *gates] if saves else new[:1]
+
+    return *_scan(step, states, [_project(sequences[0], kernel), *([] if mask is None else [mask])]), []
+
+
+def _backward(
+    cell: Cell, _: bool, weights: Tensors, upstream: Tensors, sequences: Tensors, mask: tf.Tensor | None
+) -> Scanned:
+    """Gives the gradients of the first states, of the inputs and of the weights."""
+    (kernel, _, recurrent_kernel, *recurrent_bias), count = weights, len(upstream)
+    inputs, of_outputs, *saved = sequences
+    transposed = tf.transpose(recurrent_kernel)
+
+    def step(upstream: Tensors, of_output: tf.Tensor, *rest: tf.Tensor) -> tuple[Tensors, Tensors]:
+        states, gates = list(rest[:count]), list(rest[count : len(saved)])
+        new = cell.advance(gates, states, *rest[len(saved) :])
+        found = tf.gradients(new, states + gates, [upstream[0] + of_output, *upstream[1:]])
+        through_kernel = found[-1] @ transposed
+        of_output = through_kernel if found[0] is None else found[0] + through_kernel
+        return [of_output, *found[1:count]], found[count:]
+
+    of_first, of_gates = _scan(step, upstream, [of_outputs, *saved, *([] if mask is None else [mask])], reverse=True)
+    of_projected, of_recurrent = _rows(of_gates[0]), _rows(of_gates[-1])
+    of_weights = [
+        tf.matmul(_rows(inputs), of_projected, transpose_a=True),
+        tf.reduce_sum(of_projected, 0),
+        tf.matmul(_rows(saved[0]), of_recurrent, transpose_a=True),
+        *(tf.reduce_sum(of_recurrent, 0) for _ in recurrent_bias),
+    ]
+    return of_first, [_project(of_gates[0], tf.transpose(kernel))], of_weights
+
+
+def _rows(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, (-1, values.shape[-1]))
+
+
+def _project(values: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    shape = tf.shape(values)
+    projected = tf.reshape(_rows(values) @ kernel, (shape[0], shape[1], kernel.shape[1]))
+    return tf.ensure_shape(projected, (*values.shape[:2], kernel.shape[1]))
+
+
+def _scan(
+    step: Callable[..., tuple[Tensors, Tensors]], states: Tensors, sequences: Sequence[tf.Tensor], reverse: bool = False
+) -> tuple[Tensors, Tensors]:
+    """Call `step(states, *rows)` along the first axis. It returns new states and some values, which are stacked."""
+    length = sequences[0].shape[0] or tf.shape(sequences[0])[0]
+    specs = [tf.TensorSpec(each.shape[1:], each.dtype) for each in sequences]
+    shapes = [tf.TensorSpec(each.shape, each.dtype) for each in states]
+    traced = tf.function(step, autograph=False).get_concrete_function(shapes, *specs)
+
+    def body(number: tf.Tensor, states: Tensors, arrays: list[tf.TensorArray]) -> Any:
+        time = length - 1 - number if reverse else number
+        new, values = traced(states, *(tf.gather(each, time) for each in sequences))
+        new = [tf.ensure_shape(each, old.shape) for each, old in zip(new, states, strict=True)]
+        return number + 1, new, [array.write(time, each) for array, each in zip(arrays, values, strict=True)]
+
+    arrays = [tf.TensorArray(each.dtype, length, element_shape=each.shape) for each in traced.structured_outputs[1]]
+    _, states, arrays = tf.while_loop(
+        lambda number, *_: number < length, body, (0, states, arrays), parallel_iterations=1
+    )
+    return states, [each.stack() for each in arrays]
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(function: Callable[..., Scanned], cell: Cell, saves: bool) -> Callable[..., Scanned]:
+    """One for all layers, so that those of one shape compile once."""
+    return tf.function(  # type: ignore[no-any-return]
+        lambda *tensors: function(cell, saves, *tensors), jit_compile=True, autograph=False
+    )
+
+
+def _in_plain_graph(
+    compiled: Callable[..., Scanned],
+    batch_size: int,
+    reverse: bool,
+    weights: Tensors,
+    states: Tensors,
+    sequences: Tensors,
+    mask: tf.Tensor | None,
+) -> Scanned:
+    """XLA compiles each shape anew, so pad the items to `batch_size` times a power of two, and the time to chunks."""
+    known_length, known_items = sequences[0].shape[:2]
+    length, items = tf.unstack(tf.shape(sequences[0])[:2])
+    sizes = tf.constant(sorted({max(1, batch_size * 2**power // 2**10) for power in range(20)} | {2**30}))
+    more_items = 0 if known_items else tf.reduce_min(tf.where(sizes >= items, sizes, 2**30)) - items
+    more_steps = 0 if known_length else -length % CHUNK_STEPS
+    if mask is None and not known_length:
+        mask = tf.ones((length, items, 1), tf.bool)
+
+    def padded(values: tf.Tensor) -> tf.Tensor:
+        return tf.pad(values, [[0, more_steps], [0, more_items], [0, 0]][-values.shape.rank :])
+
+    def chunks(values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(values, (-1, CHUNK_STEPS, items + more_items, values.shape[-1]))
+
+    def step(carried: Tensors, *chunk: tf.Tensor) -> tuple[Tensors, Tensors]:
+        new, values, sums = compiled(weights, carried[: len(states)], list(chunk[:-1]), chunk[-1])
+        return [*new, *(each + old for each, old in zip(sums, carried[len(states) :], strict=True))], values
+
+    states, sequences = [*map(padded, states)], [*map(padded, sequences)]
+    mask = None if mask is None else padded(mask)
+    if known_length:
+        last, values, sums = compiled(weights, states, sequences, mask)
+    else:
+        zeros = [tf.zeros_like(each) for each in weights if reverse]
+        carried, values = _scan(step, [*states, *zeros], [*map(chunks, (*sequences, mask))], reverse)
+        last, sums = carried[: len(states)], carried[len(states) :]
+        values = [tf.reshape(each, (-1, items + more_items, each.shape[-1])) for each in values]
+    values = [tf.ensure_shape(each[:length, :items], (known_length, known_items, each.shape[-1])) for each in values]
+    return [tf.ensure_shape(each[:items], (known_items, each.shape[-1])) for each in last], values, sums

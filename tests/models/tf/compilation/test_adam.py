@@ -1,0 +1,28 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from batchflow_lite.models.tf import TFModel
+from tests.support import assert_close
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_embedding_with_repeated_ids_takes_the_steps_of_keras(seed):
+    random = np.random.default_rng(seed)
+    rows, width = random.integers(5, 30), int(random.integers(1, 5))
+    settings = {"learning_rate": 0.05, "beta_1": random.uniform(0.1, 0.95), "beta_2": random.uniform(0.5, 0.999)}
+    kind = keras.optimizers.AdamW if seed > 1 else keras.optimizers.Adam
+    ours, theirs = (
+        keras.Sequential([keras.Input((6,)), layers.Embedding(rows, width), layers.Flatten(), layers.Dense(1)])
+        for _ in "ab"
+    )
+    theirs.set_weights(ours.get_weights())
+    model = TFModel({"loss": "mse", "optimizer": kind(**settings), "jit_compile": seed % 2 == 0}, ours)
+    theirs.compile(kind(**settings), "mse", jit_compile=False)
+    for _ in range(8):
+        x, y = random.integers(0, random.integers(1, rows), (4, 6)), random.normal(size=(4, 1))
+        model.train(x, y)
+        theirs.train_on_batch(x, y)
+    assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
+    assert_close(model.optimizer.variables, theirs.optimizer.variables, 1e-4)
