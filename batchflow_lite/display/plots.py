@@ -116,6 +116,25 @@ def plot_predictions(targets: np.ndarray, predictions: np.ndarray) -> Any:
     return figure
 
 
+def plot_curves(
+    curves: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    xlabel: str,
+    ylabel: str,
+    diagonal: str | None = None,
+    **style: Any,
+) -> Any:
+    """Named curves in the unit square. `diagonal` names the line that they are compared with."""
+    if len(curves) > MAX_LINES:
+        raise ValueError(f"At most {MAX_LINES} classes can be plotted, and there are {len(curves)}. Give `label=`.")
+    figure, axes = _new_figure(5, 5)
+    for name, (x, y) in curves.items():
+        axes.plot(x, y, label=_literal(name), linewidth=1.4, **style)
+    if diagonal is not None:
+        axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=0.8, label=diagonal)
+    axes.set(xlabel=xlabel, ylabel=ylabel, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
+    return _with_legend(figure, axes)
+
+
 def plot_images(images: Sequence[np.ndarray], titles: Sequence[Any], masks: Sequence[np.ndarray] | None) -> Any:
     """A grid of images. Each label of a mask but 0 is a tint."""
     columns = max(1, min(len(images), _GRID_COLUMNS))

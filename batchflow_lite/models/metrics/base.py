@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
@@ -69,19 +70,31 @@ class Metrics(ABC):
             One metric's value, or a dict for a list of names.
         """
         names = [metrics] if isinstance(metrics, str) else metrics
-        check_names("metric", names, self._names)
+        check_names("metric", [name for name in names if self._find(name) is None], self._names)
         check_names("aggregation", [agg], ["mean"])
         takes = {name: inspect.signature(getattr(self, name)).parameters for name in set(self._names.values())}
         check_names("metric option", options, set().union(*takes.values()))
         values = {}
         for name in names:
-            method = self._names[name]
-            values[name] = getattr(self, method)(**{key: each for key, each in options.items() if key in takes[method]})
+            method, given = self._find(name), options | _options_in(name)
+            assert method is not None
+            values[name] = getattr(self, method)(**{key: each for key, each in given.items() if key in takes[method]})
         return values[metrics] if isinstance(metrics, str) else values
+
+    @classmethod
+    def _find(cls, name: str) -> str | None:
+        """The name of the method that computes a metric, if the class has one."""
+        return cls._names.get("top_k_accuracy" if _options_in(name) else name)
 
     def _check_mergeable(self, other: Any) -> None:
         if not isinstance(other, type(self)):
             raise TypeError(f"Cannot merge {type(other).__name__} into {type(self).__name__}.")
+
+
+def _options_in(name: str) -> dict[str, object]:
+    """A name such as `'top_5_accuracy'` gives its own `k`."""
+    found = re.fullmatch(r"top_(\d+)_accuracy", str(name))
+    return {} if found is None else {"k": int(found[1])}
 
 
 def refuse_items(bad: np.ndarray, values: np.ndarray, problem: str) -> None:

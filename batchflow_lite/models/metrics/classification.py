@@ -4,79 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from batchflow_lite.display.plots import plot_confusion_matrix
-from batchflow_lite.errors import check_names
-from batchflow_lite.models.metrics.base import Metrics, Weights, metric, read_weights
+from batchflow_lite.models.metrics.base import Weights, metric, read_weights
+from batchflow_lite.models.metrics.counts import Counts, count_metric, divide, rate_metric
 from batchflow_lite.models.metrics.labels import CHUNK_SIZE, read_labels
+from batchflow_lite.models.metrics.probabilities import ProbabilityMetrics
 from batchflow_lite.rows import Array
 
 MAX_SHOWN = 20
-_COUNT_DOC = """The number of {}.
-
-Args:
-    label: The class. By default it is class 1 of two classes, or else each class.
-
-Returns:
-    A count, or an array with one for each class."""
-
-
-class _Counts(NamedTuple):
-    """For each class against the rest."""
-
-    tp: Any
-    fp: Any
-    fn: Any
-    tn: Any
-
-
-def _count(name: str, formula: Callable[[_Counts], Any]) -> Callable[..., Any]:
-    def method(self: ClassificationMetrics, label: Hashable = None) -> Any:
-        values = formula(self._counts()).astype(np.asarray(self.total_population()).dtype)  # whole, unless weighted
-        row = self._row_of(label, or_positive=True)
-        return values if row is None else values[row].item()
-
-    method.__doc__ = _COUNT_DOC.format(name)
-    return method
-
-
-def _rate(formula: Callable[[_Counts], tuple[Any, Any]], *aliases: str, undefined: float = 0.0) -> Callable[..., Any]:
-    @metric(*aliases)
-    def method(self: ClassificationMetrics, label: Hashable = None, multiclass: str | None = "auto") -> Any:
-        """A rate computed from the confusion matrix.
-
-        Args:
-            label: The one class to score.
-            multiclass: The average over classes: `'macro'`, `'micro'`, `'weighted'`, or `None` for no average.
-                `'auto'` scores class 1 of two classes, and is otherwise `'macro'`.
-
-        Returns:
-            A number, or with `multiclass=None` an array with one for each class.
-        """
-        check_names("multiclass average", [multiclass], ("auto", "macro", "mean", "micro", "weighted", None))
-        counts = self._counts()
-        if multiclass == "micro" and label is None:
-            return float(_divide(*formula(_Counts(*map(np.sum, counts))), undefined))
-        rates = _divide(*formula(counts), undefined)
-        row = self._row_of(label, or_positive=multiclass == "auto")
-        if row is not None:
-            return float(rates[row])
-        if multiclass is None:
-            return rates
-        present = (counts.tp + counts.fp + counts.fn > 0) | self._has_stated_classes | self._is_multilabel
-        support = (counts.tp + counts.fn)[present]
-        weights = support if multiclass == "weighted" and support.any() else None
-        return float(np.average(rates[present], weights=weights))
-
-    return method
-
-
-def _divide(above: Any, below: Any, undefined: float) -> Any:
-    return np.divide(above, below, out=np.full(np.shape(above), undefined), where=below != 0)
 
 
 def _count_cells(
@@ -94,8 +34,8 @@ def _count_cells(
     return labels, cells, np.bincount(places, weights)
 
 
-class ClassificationMetrics(Metrics):
-    """Accuracy, precision, recall and the rest. They equal scikit-learn's with `zero_division=0`.
+class ClassificationMetrics(ProbabilityMetrics):
+    """Accuracy, precision, recall, ROC AUC and the rest. They equal scikit-learn's with `zero_division=0`.
 
     Args:
         targets: Labels, or one-hot rows.
@@ -108,6 +48,8 @@ class ClassificationMetrics(Metrics):
         multilabel: Whether each column is a label of its own. As in scikit-learn, that is the default for two matrices
             of one shape with no `axis`, if the targets are 0 and 1. With `False`, each cell is an item.
         weights: A weight for each item. Counts are then sums of weights.
+        keep_scores: Keep each item's scores, which `roc_auc` and the other metrics of probabilities need. By default
+            they are kept until there are more than four million of them.
 
     Examples:
         >>> from batchflow_lite.models.metrics import ClassificationMetrics
@@ -128,12 +70,13 @@ class ClassificationMetrics(Metrics):
         threshold: float = 0.5,
         multilabel: bool | None = None,
         weights: Weights = None,
+        keep_scores: bool | None = None,
     ) -> None:
         shape = np.shape(targets)
         is_matrix = axis is None and len(shape) == 2 and shape[1] > 1 and shape == np.shape(predictions)
         could_be = is_matrix and num_classes in (None, shape[1]) and (multilabel is None or bool(multilabel))
         stated = None if could_be and fmt != "labels" else num_classes
-        true, predicted, found = read_labels(targets, predictions, fmt, axis, threshold, stated, multilabel)
+        true, predicted, found, axis = read_labels(targets, predictions, fmt, axis, threshold, stated, multilabel)
         weights = None if weights is None else read_weights(weights, len(true))
         self._start(true, predicted, found, stated, weights=weights)
         if could_be and true.dtype.kind == "i" and not ((true | predicted) >> 1).any():
@@ -142,6 +85,8 @@ class ClassificationMetrics(Metrics):
             self._per_label = np.stack([tp, each @ predicted - tp, each @ true - tp]), each.sum().item(), right.item()
         elif multilabel:
             raise ValueError("Multilabel scores need targets of 0 and 1 and predictions as two matrices of one shape.")
+        if fmt != "labels":
+            self._keep(true, np.asarray(predictions), weights, fmt, axis, keep_scores)
 
     @property
     def _is_multilabel(self) -> bool:
@@ -171,6 +116,7 @@ class ClassificationMetrics(Metrics):
             self._per_label = ours[0] + theirs[0], ours[1] + theirs[1], ours[2] + theirs[2]
         else:  # the columns were positions in sequences, and not labels
             self._per_label = None
+        self._merge_scores(other)
         if other._pairs:
             self._pairs.update(other._pairs)
         self._add(other._uncounted, other._uncounted_size)
@@ -238,8 +184,8 @@ class ClassificationMetrics(Metrics):
             A number from 0 to 1.
         """
         if self._per_label is not None:
-            return float(_divide(self._per_label[2], self._per_label[1], np.nan))
-        return float(_divide(self._counts().tp.sum(), self.total_population(), np.nan))
+            return float(divide(self._per_label[2], self._per_label[1], np.nan))
+        return float(divide(self._counts().tp.sum(), self.total_population(), np.nan))
 
     def total_population(self) -> float:
         """Count the items.
@@ -249,29 +195,47 @@ class ClassificationMetrics(Metrics):
         """
         return self._counted().total() if self._per_label is None else self._per_label[1]
 
-    true_positive = _count("true positives", lambda c: c.tp)
-    false_positive = _count("false positives", lambda c: c.fp)
-    true_negative = _count("true negatives", lambda c: c.tn)
-    false_negative = _count("false negatives", lambda c: c.fn)
-    condition_positive = _count("items in the class", lambda c: c.tp + c.fn)
-    condition_negative = _count("items outside the class", lambda c: c.fp + c.tn)
-    prediction_positive = _count("items predicted in the class", lambda c: c.tp + c.fp)
-    prediction_negative = _count("items predicted outside the class", lambda c: c.fn + c.tn)
+    true_negative = count_metric("true negatives", lambda c: c.tn)
+    condition_negative = count_metric("items outside the class", lambda c: c.fp + c.tn)
+    prediction_negative = count_metric("items predicted outside the class", lambda c: c.fn + c.tn)
 
-    true_positive_rate = _rate(lambda c: (c.tp, c.tp + c.fn), "recall", "sensitivity", "tpr")
-    false_positive_rate = _rate(lambda c: (c.fp, c.fp + c.tn), "fallout", "fpr")
-    false_negative_rate = _rate(lambda c: (c.fn, c.tp + c.fn), "miss_rate", "fnr")
-    true_negative_rate = _rate(lambda c: (c.tn, c.fp + c.tn), "specificity", "tnr")
-    prevalence = _rate(lambda c: (c.tp + c.fn, sum(c)), "prv")
-    positive_predictive_value = _rate(lambda c: (c.tp, c.tp + c.fp), "precision", "ppv")
-    false_discovery_rate = _rate(lambda c: (c.fp, c.tp + c.fp), "fdr")
-    false_omission_rate = _rate(lambda c: (c.fn, c.fn + c.tn), "for")
-    negative_predictive_value = _rate(lambda c: (c.tn, c.fn + c.tn), "npv")
-    f1_score = _rate(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn), "f1", "f1s", "dice")
-    jaccard = _rate(lambda c: (c.tp, c.tp + c.fp + c.fn), "iou", "jac")
-    positive_likelihood_ratio = _rate(lambda c: (c.tp * (c.fp + c.tn), c.fp * (c.tp + c.fn)), "plr", undefined=np.nan)
-    negative_likelihood_ratio = _rate(lambda c: (c.fn * (c.fp + c.tn), c.tn * (c.tp + c.fn)), "nlr", undefined=np.nan)
-    diagnostics_odds_ratio = _rate(lambda c: (c.tp * c.tn, c.fp * c.fn), "dor", undefined=np.nan)
+    false_positive_rate = rate_metric(lambda c: (c.fp, c.fp + c.tn), "fallout", "fpr")
+    true_negative_rate = rate_metric(lambda c: (c.tn, c.fp + c.tn), "specificity", "tnr")
+    prevalence = rate_metric(lambda c: (c.tp + c.fn, sum(c)), "prv")
+    false_omission_rate = rate_metric(lambda c: (c.fn, c.fn + c.tn), "for")
+    negative_predictive_value = rate_metric(lambda c: (c.tn, c.fn + c.tn), "npv")
+    positive_likelihood_ratio = rate_metric(lambda c: (c.tp * (c.fp + c.tn), c.fp * (c.tp + c.fn)), "plr", undefined=np.nan)
+    negative_likelihood_ratio = rate_metric(lambda c: (c.fn * (c.fp + c.tn), c.tn * (c.tp + c.fn)), "nlr", undefined=np.nan)
+    diagnostics_odds_ratio = rate_metric(lambda c: (c.tp * c.tn, c.fp * c.fn), "dor", undefined=np.nan)
+
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes in the targets. For multilabel scores, its mean over the labels.
+
+        Returns:
+            A number from 0 to 1.
+        """
+        right, true, _ = self._totals()
+        return float(np.mean(divide(divide(right, true, 0.0).sum(0), np.count_nonzero(true, axis=0), np.nan)))
+
+    @metric("mcc")
+    def matthews_corrcoef(self) -> float:
+        """The Matthews correlation coefficient. For multilabel scores, its mean over the labels.
+
+        Returns:
+            A number from -1 to 1, which is 0 for a guess.
+        """
+        right, true, predicted = self._totals()
+        items = true.sum(0)
+        covariance = right.sum(0) * items - (true * predicted).sum(0)
+        first, second = ((each * (each.sum(0) - each)).sum(0) for each in (true, predicted))
+        return float(np.mean(divide(covariance, np.sqrt(first * second), 0.0)))
+
+    def _totals(self) -> np.ndarray:
+        """Each class's right, true and predicted items. If multilabel, each label is a column of two classes."""
+        tp, fp, fn, tn = self._counts()
+        if self._is_multilabel:
+            return np.array([[tn, tp], [tn + fp, tp + fn], [tn + fn, tp + fp]], float)
+        return np.array([tp, tp + fn, tp + fp], float)
 
     def _add(self, labels: list[tuple[np.ndarray, np.ndarray]], size: int) -> None:
         self._uncounted += labels
@@ -297,20 +261,13 @@ class ClassificationMetrics(Metrics):
         true, predicted = self.classes.searchsorted(np.reshape(list(pairs), (-1, 2))).T
         return true, predicted, np.array(list(pairs.values()), type(pairs.total()))
 
-    def _counts(self) -> _Counts:
+    def _counts(self) -> Counts:
         if self._per_label is not None:
             (tp, fp, fn), items, _ = self._per_label
-            return _Counts(tp, fp, fn, items - tp - fp - fn)
+            return Counts(tp, fp, fn, items - tp - fp - fn)
         true, predicted, counts = self._cells()
         size = len(self.classes)
         tp = np.bincount(true, counts * (true == predicted), size)
         fp, fn = np.bincount(predicted, counts, size) - tp, np.bincount(true, counts, size) - tp
-        return _Counts(tp, fp, fn, counts.sum() - tp - fp - fn)
+        return Counts(tp, fp, fn, counts.sum() - tp - fp - fn)
 
-    def _row_of(self, label: Any, or_positive: bool) -> int | None:
-        """Where `label` stands among the classes; with no label, perhaps where class 1 of two does."""
-        classes = self.classes.tolist()
-        if label is None:
-            return 1 if or_positive and not self._is_multilabel and classes in ([0, 1], [-1, 1]) else None
-        check_names("class", [label], classes)
-        return int(classes.index(label))

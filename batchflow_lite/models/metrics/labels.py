@@ -21,8 +21,8 @@ def read_labels(
     threshold: float,
     num_classes: int | None,
     multilabel: bool | None = None,
-) -> tuple[np.ndarray, np.ndarray, int | None]:
-    """True and predicted labels of equal shape, and the number of classes where the input tells it."""
+) -> tuple[np.ndarray, np.ndarray, int | None, int | None]:
+    """True and predicted labels of equal shape, and the number and the axis of the classes where the input has them."""
     check_names("format", [fmt], ("proba", "logits", "labels"))
     targets, predictions = as_items(targets, "targets"), as_items(predictions, "predictions")
     if predictions.dtype.kind == "f":
@@ -35,11 +35,11 @@ def read_labels(
             "Each row of the targets and predictions sums to 1, as for one class. Give axis=-1, or multilabel=True."
         )
 
-    found = None
+    found = class_axis = None
     if axis is not None and predictions.ndim > 1 and predictions.shape[axis] > 1:
         if axis % predictions.ndim == 0:
             raise ValueError(f"`axis` is the axis of the classes, but axis {axis} is that of the items.")
-        found = predictions.shape[axis]
+        found, class_axis = predictions.shape[axis], axis
         targets = from_one_hot(targets, axis) if targets.shape == predictions.shape else targets
         predictions = _best_class(predictions, fmt, axis, threshold)
     elif fmt != "labels":
@@ -56,7 +56,7 @@ def read_labels(
     predictions = _check(predictions, "predicted label", None if found else classes)
     if (targets.dtype.kind == "U") != (predictions.dtype.kind == "U"):
         raise TypeError(f"Cannot compare labels such as {targets.flat[0]!r} with {predictions.flat[0]!r}.")
-    return targets, predictions, classes
+    return targets, predictions, classes, class_axis
 
 
 def from_one_hot(targets: np.ndarray, axis: int) -> np.ndarray:

@@ -33,8 +33,8 @@ class RegressionMetrics(Metrics):
         predictions: Values of the same shape. `(n,)` and `(n, 1)` count as the same.
         weights: A weight for each item.
         multi: Give a value for each output, and not their average.
-        keep_errors: Keep each item's error, which only `median_absolute_error`, `accuracy` and the plot need. Without
-            them, memory does not grow with the data.
+        keep_errors: Keep each item's error, which only `mape`, `median_absolute_error`, `accuracy` and the plot need.
+            Without them, memory does not grow with the data.
 
     Examples:
         >>> from batchflow_lite.models.metrics import RegressionMetrics
@@ -152,6 +152,17 @@ class RegressionMetrics(Metrics):
         """
         return self._report(np.sqrt(self._squared_error() / self._weight))
 
+    @metric("mape")
+    def mean_absolute_percentage_error(self) -> Any:
+        """The mean of the absolute errors relative to their targets, as a fraction: 0.1 is 10%.
+
+        Returns:
+            A number, or with `multi` an array with one for each output.
+        """
+        least = np.finfo(float).eps
+        total = sum(each @ (abs(errors) / np.maximum(abs(targets), least)) for targets, errors, each in self._chunks())
+        return self._report(np.asarray(total) / (self._weight or 1))
+
     def max_error(self) -> Any:
         """The largest absolute error.
 
@@ -223,9 +234,12 @@ class RegressionMetrics(Metrics):
 
     def _kept(self) -> list[np.ndarray]:
         """Each item's target, error and weight."""
+        return [np.concatenate(each) for each in zip(*self._chunks(), strict=True)]
+
+    def _chunks(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         if self._errors is None:
             raise ValueError("This needs each item's error, which keep_errors=False discards.")
-        return [np.concatenate(each) for each in zip(*self._errors, strict=True)]
+        return self._errors
 
     def _report(self, per_output: np.ndarray) -> Any:
         if not self._weight:
