@@ -30,8 +30,8 @@ HYPERPARAMETERS = ("learning_rate", "loss_weights")
 class Model(Protocol):
     """Any object with these two methods. They receive a step's arguments, and the pipeline stores their result.
 
-    A model may also have the methods of `Seedable`, `HasState`, `HasWeights`, `HasFingerprint`, `AllowsNaN` and
-    `HasFeatureNames`.
+    A model may also have the methods of `Seedable`, `HasState`, `HasWeights`, `HasFingerprint`, `AllowsNaN`,
+    `HasFeatureNames`, `HasClasses` and `HasLearningRate`.
     """
 
     def train(self, *args: Argument, **feeds: Argument) -> Any:
@@ -100,6 +100,25 @@ class AllowsNaN(Protocol):
 class HasFeatureNames(Protocol):
     #: The columns of each DataFrame that it was trained on as one component, in their order.
     feature_names: list[tuple[str, ...]]
+
+
+@runtime_checkable
+class HasClasses(Protocol):
+    #: The label of each column of its probabilities. Without it, the labels are the columns' numbers.
+    classes_: np.ndarray
+
+
+class HasLearningRate(Protocol):
+    """For the decay `'plateau'`, which the pipeline carries out and the model ignores."""
+
+    #: The rate of the next training step. It can be set.
+    learning_rate: float
+
+
+def is_plateau(decay: Any) -> bool:
+    """Whether a `decay` config names reduce-on-plateau."""
+    name = decay.get("name") if isinstance(decay, Mapping) else decay[0] if isinstance(decay, tuple | list) else decay
+    return isinstance(name, str) and name.lower() == "plateau"
 
 
 class BatchInfo(NamedTuple):
@@ -205,6 +224,10 @@ class FusableModel(ProcessLocal, ABC):
     def owned_objects(self) -> list[Any]:
         """The framework's objects that training changes."""
         return []
+
+    def compiled_metrics(self) -> Callable[..., dict[str, float]] | None:
+        """A function from targets, predictions and weights to the scores of the model's own metrics, if it has any."""
+        return None
 
     def finish_training(self) -> None:
         """Called when a run that trained the model has ended."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.base import fetch_names, name_feeds
+from batchflow_lite.models.base import fetch_names, is_plateau, name_feeds
 from batchflow_lite.rows import Array
 
 _METHODS = {"predictions": "predict", "labels": "predict", "proba": "predict_proba", "decision": "decision_function"}
@@ -25,19 +25,47 @@ class SklearnModel:
 
     Args:
         config: The estimator, or a dict with `'estimator'` and, to train a classifier, its `'classes'`: their number or
-            their labels.
+            their labels. A `'decay'` may be `'plateau'`.
     """
 
     _fed: list[tuple[str, ...]] = []  # noqa: RUF012  # it is replaced, never changed
+    #: The estimator's rate before it was first set.
+    _first_rate: float | None = None
 
     def __init__(self, config: Estimator | Mapping[str, Any]) -> None:
         config = config if isinstance(config, Mapping) else {"estimator": config}
-        check_names("model config key", config, ["estimator", "classes"])
+        check_names("model config key", config, ["estimator", "classes", "decay"])
         if not hasattr(config.get("estimator"), "get_params"):
             raise TypeError(f"Expected a scikit-learn estimator as 'estimator', found {config.get('estimator')!r}.")
         self.estimator: Any = copy.deepcopy(config["estimator"])
         classes = config.get("classes")
         self.classes = np.arange(classes) if isinstance(classes, int) else classes
+        self.config = {"decay": config.get("decay")}
+        if config.get("decay") is not None:
+            if not is_plateau(config["decay"]):
+                raise ValueError(f"The only decay of an estimator is 'plateau', found {config['decay']!r}.")
+            _ = self.learning_rate
+
+    @property
+    def learning_rate(self) -> float:
+        """The estimator's `eta0`. It can be set."""
+        options = self.estimator.get_params(deep=False)
+        if "eta0" not in options or options.get("learning_rate") == "optimal":
+            raise TypeError(
+                f"The rate of this {type(self.estimator).__name__} cannot be changed as it trains. "
+                "That needs an estimator with `eta0`, such as SGDClassifier(learning_rate='constant', eta0=0.01)."
+            )
+        return float(options["eta0"])
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._first_rate = self._first_rate or self.learning_rate
+        self.estimator.set_params(eta0=rate)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The label of each column of a classifier's probabilities."""
+        return np.asarray(self.estimator.classes_)
 
     @property
     def feature_names(self) -> list[tuple[str, ...]]:
@@ -71,6 +99,7 @@ class SklearnModel:
         """
         options = self.estimator.get_params(deep=False).items()
         plain = {name: value for name, value in options if isinstance(value, str | float | int | tuple)}
+        plain |= {} if self._first_rate is None else {"eta0": self._first_rate}
         return {"estimator": type(self.estimator).__name__, **plain, "random_state": None}
 
     def train(self, *args: Array, fetches: str | Sequence[str] | None = None, **feeds: Array) -> Any:

@@ -25,6 +25,7 @@ from batchflow_lite.pipeline.types import (
     Data,
     Fetches,
     Function,
+    Metrics,
     ModelFormat,
     Name,
     Names,
@@ -216,6 +217,7 @@ class Builder(ABC):
             save_to: Where to store it: a place, or a list with one for each fetch.
             **feeds: `inputs=` and `targets=`, the model's inputs by name, `sample_weight=`, `learning_rate=`, a
                 `feed_dict=` of these, or `make_data=`, a function from the batch to such a dict.
+                `class_weight=` is a dict from classes to their weights in the loss, or `'balanced'`.
 
         Returns:
             A new pipeline with the step.
@@ -263,7 +265,7 @@ class Builder(ABC):
         pipeline: Value[BasePipeline | Dataset],
         save_to: Place = None,
         *,
-        metric: Value[str | Function] = "loss",
+        metric: Value[Metrics] = "loss",
         maximize: bool | None = None,
         patience: Count = None,
         min_delta: Value[float] = 0.0,
@@ -278,7 +280,8 @@ class Builder(ABC):
             pipeline: The validation data with any steps that prepare it, such as `dataset.validation.p`.
             save_to: Where to store each score, such as `V('validation_loss', mode='a')`.
             metric: `'loss'`, the name of a metric, a Keras metric, or a function of all the targets and predictions.
-            maximize: Whether a higher score is better. Only a function or a Keras metric needs it.
+                With a list or dict of them, each score is a dict, and the first metric decides which is best.
+            maximize: Whether a higher score is better. Only a function, or a Keras or compiled metric, needs it.
             patience: Stop when this many scores in a row are no better than the best.
             min_delta: How much better a score must be to count.
             restore_best: End the run with the weights that scored best.
@@ -340,7 +343,7 @@ class Builder(ABC):
         """Score each batch.
 
         Args:
-            metrics_class: A metrics class, or `'classification'`, `'regression'` or `'segmentation'`.
+            metrics_class: A metrics class, or `'classification'`, `'regression'`, `'segmentation'` or `'instance'`.
             *args: The targets and the predictions.
             save_to: Where to store the metrics. With mode `'a'` or `'u'`, one object counts all the batches.
             **kwargs: The class's other arguments.

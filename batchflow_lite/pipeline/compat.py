@@ -21,6 +21,7 @@ _MODES = ("static", "dynamic")
 _METRICS = {
     **dict.fromkeys(("class", "classification"), "ClassificationMetrics"),
     **dict.fromkeys(("segmentation", "mask"), "SegmentationMetrics"),
+    "instance": "SegmentationMetricsByInstances",
     "regression": "RegressionMetrics",
 }
 #: For options of `run` and parts of `reset`.

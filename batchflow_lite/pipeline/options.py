@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -50,6 +50,8 @@ class RunOptions(TypedDict, total=False):
     profile: bool
     #: What to `reset` first.
     reset: bool | Names
+    #: Keras's callbacks, called as `fit` calls them. For `run` alone.
+    callbacks: Sequence[object]
     #: A folder to save the run in as it goes, and to resume from. For `run` alone.
     checkpoint: str | os.PathLike[str]
     #: Steps between checkpoints. By default each epoch, but never so often that saving takes 5% of the time.

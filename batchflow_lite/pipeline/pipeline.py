@@ -19,6 +19,8 @@ from batchflow_lite.expressions import B, Expression, F
 from batchflow_lite.expressions.modes import read_mode
 from batchflow_lite.models.base import group
 from batchflow_lite.parallel.ordering import wait_in_order
+from batchflow_lite.pipeline.callbacks.keras_callbacks import KerasCallbacks, describe_callbacks
+from batchflow_lite.pipeline.callbacks.plateau import ReduceOnPlateau
 from batchflow_lite.pipeline.compat import SYNONYMS, BatchFlowMethods
 from batchflow_lite.pipeline.core import BasePipeline, Callback, Plan, State, Step
 from batchflow_lite.pipeline.core.variables import VariableView
@@ -26,10 +28,12 @@ from batchflow_lite.pipeline.data_builder import DataBuilder
 from batchflow_lite.pipeline.engine import fitting, single_batch
 from batchflow_lite.pipeline.engine.profile import Profile
 from batchflow_lite.pipeline.engine.run import Run
+from batchflow_lite.pipeline.engine.scoring import Scorer, as_asked
 from batchflow_lite.pipeline.inspection.explain import explain
 from batchflow_lite.pipeline.inspection.history import histories
 from batchflow_lite.pipeline.once import Once
 from batchflow_lite.pipeline.options import RunOptions, read_options
+from batchflow_lite.pipeline.precedence import actions_first
 from batchflow_lite.pipeline.serialization.model_files import write_model
 from batchflow_lite.pipeline.steps.actions import (
     Action,
@@ -43,12 +47,13 @@ from batchflow_lite.pipeline.steps.actions import (
 from batchflow_lite.pipeline.steps.collect import Collect
 from batchflow_lite.pipeline.steps.combining import Merge
 from batchflow_lite.pipeline.steps.declarations import ImportModel, InitVariable
-from batchflow_lite.pipeline.types import Data, ModelFormat, Name, Names, Path, Value
+from batchflow_lite.pipeline.types import Count, Data, Metrics, ModelFormat, Name, Names, Path, Value
 
 _COLLECT_BATCH_SIZE = 256
 _FIT_BATCH_SIZE = 2048
 
 
+@actions_first
 class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
     """Steps to run on each batch of a dataset. Without a dataset it is a template, to be bound with `>>` or `<<`.
 
@@ -71,10 +76,16 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         #: The arguments of the last `next_batch`, and the run that it draws from.
         self._open: tuple[Any, Run] | None = None
         self._last_run: Run | None = None
+        #: The Keras callbacks of the last run.
+        self._last_callbacks: Any = None
 
     @functools.cached_property
     def _state(self) -> State:  # type: ignore[override]
         return State(self, self._plan, self._dataset, self._config, self._options)
+
+    @functools.cached_property
+    def _plateau(self) -> ReduceOnPlateau:
+        return ReduceOnPlateau(self._state)
 
     @property
     def dataset(self) -> Dataset | None:
@@ -237,6 +248,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
                 `bar` shows progress, `plot` draws histories in a notebook, and `profile` times each step.
                 `checkpoint` is a folder to save in and resume from, with `checkpoint_every`, `checkpoint_version`
                 and `trust`. `prefetch` and `target` prepare batches in workers, and `replicas` trains on Ray.
+                `callbacks` is a list of Keras's callbacks.
                 `reset` names what to forget first, and `fuse=False` takes one model step at a time.
 
         Returns:
@@ -254,19 +266,24 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             self._close()
             return self
         settings = self._read(args, options)
+        given = self._last_callbacks = settings.pop("callbacks", None)
+        keras_callbacks = KerasCallbacks(self._state, given) if given else None
         if (replicas := read_count(settings, "replicas", least=1)) is not None:
             from batchflow_lite.pipeline.distributed import run_replicated
 
+            if keras_callbacks is not None:
+                raise TypeError("`callbacks` cannot be used with `replicas`, which train in other processes.")
             self._close()
+            self._state.run_callbacks = []
             run_replicated(self._state, settings, replicas)
             return self
         if settings.get("checkpoint") is None:
-            self._start(self._plan.steps, settings).complete()
+            self._start(self._plan.steps, settings, keras_callbacks=keras_callbacks).complete()
             return self
         from batchflow_lite.pipeline.callbacks.checkpoint import checkpointing
 
         with checkpointing(self._state, settings) as checkpoint:
-            self._start(self._plan.steps, settings, [checkpoint]).complete()
+            self._start(self._plan.steps, settings, [checkpoint], keras_callbacks).complete()
         return self
 
     def gen_batch(self, *args: Data, **options: Unpack[RunOptions]) -> Iterator[Batch]:
@@ -333,6 +350,46 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         self._start((*self._plan.steps, step), settings).complete()
         assert self._dataset is not None
         return step.result(self._dataset.index)
+
+    def evaluate_model(
+        self,
+        name: str,
+        pipeline: Pipeline | Dataset,
+        metrics: Metrics = "loss",
+        batch_size: Count = None,
+        **feeds: Data,
+    ) -> dict[str, float]:
+        """Score a model now, in one pass over another pipeline's batches.
+
+        Args:
+            name: The model's name.
+            pipeline: The data with any steps that prepare it, such as `dataset.test >> prepare`.
+            metrics: A list of what `validate_model` takes as its `metric`, or one of them.
+            batch_size: By default it is that of the last run, or else 256.
+            **feeds: `inputs=` and `targets=`. By default the model is fed as `train_model` feeds it.
+
+        Returns:
+            Each metric's score, by its name.
+
+        Examples:
+            >>> data = Dataset.from_arrays(x=np.ones((20, 3)), y=np.ones(20)).split(0.8)
+            >>> train = (
+            ...     data.train.p
+            ...     .init_model("net", lambda: keras.Sequential([keras.layers.Dense(1)]), config={"loss": "mse"})
+            ...     .train_model("net", inputs=B.x, targets=B.y)
+            ...     .run(batch_size=4)
+            ... )
+            >>> list(train.evaluate_model("net", data.test, ["loss", "mae"]))
+            ['loss', 'mae']
+        """
+        state = self._state
+        if not state.models.is_made(name):
+            raise ValueError(f"This pipeline has not run, so {name!r} is untrained. Run it first.")
+        scorer = Scorer(state, name, pipeline, state.evaluate(metrics), feeds)
+        last = None if self._last_run is None else self._last_run.iterator.schedule.batch_size
+        size = state.evaluate(batch_size) or scorer.options.get("batch_size") or last or _COLLECT_BATCH_SIZE
+        scores: dict[str, float] = as_asked(scorer(size), scorer.metrics)
+        return scores
 
     def as_tf_dataset(
         self, inputs: Data = None, targets: Data = None, sample_weight: Data = None, **options: Unpack[RunOptions]
@@ -419,18 +476,24 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         Returns:
             The steps, with what is fused and compiled and what prevents it.
         """
-        return explain(self._state)
+        return explain(self._state, *describe_callbacks(self._last_callbacks or self._options.get("callbacks")))
 
     def _read(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
         return self._state.evaluate(read_options(args, options, self._options))
 
     def _start(
-        self, steps: tuple[Step, ...], options: Mapping[str, Any], callbacks: Sequence[Callback] = (), **how: Any
+        self,
+        steps: tuple[Step, ...],
+        options: Mapping[str, Any],
+        callbacks: Sequence[Callback] = (),
+        keras_callbacks: Callback | None = None,
+        **how: Any,
     ) -> Run:
         if not callbacks and any(options.get(name) for name in ("checkpoint", "checkpoint_every")):
             raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
-        if options.get("replicas") is not None:
-            raise TypeError("`replicas` is an option of `run` alone.")
+        for name in ("replicas", "callbacks"):
+            if options.get(name) is not None:
+                raise TypeError(f"`{name}` is an option of `run` alone.")
         if self._open is not None:
             self._open[1].abandon()
         if options.get("reset") and not how.get("continues"):
@@ -439,6 +502,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             from batchflow_lite.pipeline.callbacks.live_plot import LivePlot
 
             callbacks = [*callbacks, LivePlot(options["plot"], self._state)]
+        self._state.run_callbacks = [self._plateau, *filter(None, [keras_callbacks])]
         self._last_run, self._open = Run(self._state, steps, options, callbacks, **how), None
         return self._last_run
 

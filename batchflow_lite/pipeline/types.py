@@ -20,5 +20,8 @@ Fetches: TypeAlias = Value[Names] | None
 Count: TypeAlias = Value[int] | None
 Path: TypeAlias = Value[str | PathLike[str]]
 Function: TypeAlias = Callable[..., object]
+#: The name of a metric, a Keras metric, or a function of all the targets and predictions.
+Metric: TypeAlias = str | Function
+Metrics: TypeAlias = Metric | Sequence[Metric] | Mapping[str, Metric]
 Settings: TypeAlias = Value[Mapping[str, object]] | None
 ModelFormat: TypeAlias = Literal["bfl", "keras", "saved_model"] | None

@@ -3,7 +3,11 @@
 from batchflow_lite.models.metrics.base import Metrics
 from batchflow_lite.models.metrics.classification import ClassificationMetrics
 from batchflow_lite.models.metrics.regression import RegressionMetrics
-from batchflow_lite.models.metrics.segmentation import SegmentationMetrics, SegmentationMetricsByInstances, SegmentationMetricsByPixels
+from batchflow_lite.models.metrics.segmentation import (
+    SegmentationMetrics,
+    SegmentationMetricsByInstances,
+    SegmentationMetricsByPixels,
+)
 
 __all__ = [
     "ClassificationMetrics",

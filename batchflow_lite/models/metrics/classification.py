@@ -204,8 +204,12 @@ class ClassificationMetrics(ProbabilityMetrics):
     prevalence = rate_metric(lambda c: (c.tp + c.fn, sum(c)), "prv")
     false_omission_rate = rate_metric(lambda c: (c.fn, c.fn + c.tn), "for")
     negative_predictive_value = rate_metric(lambda c: (c.tn, c.fn + c.tn), "npv")
-    positive_likelihood_ratio = rate_metric(lambda c: (c.tp * (c.fp + c.tn), c.fp * (c.tp + c.fn)), "plr", undefined=np.nan)
-    negative_likelihood_ratio = rate_metric(lambda c: (c.fn * (c.fp + c.tn), c.tn * (c.tp + c.fn)), "nlr", undefined=np.nan)
+    positive_likelihood_ratio = rate_metric(
+        lambda c: (c.tp * (c.fp + c.tn), c.fp * (c.tp + c.fn)), "plr", undefined=np.nan
+    )
+    negative_likelihood_ratio = rate_metric(
+        lambda c: (c.fn * (c.fp + c.tn), c.tn * (c.tp + c.fn)), "nlr", undefined=np.nan
+    )
     diagnostics_odds_ratio = rate_metric(lambda c: (c.tp * c.tn, c.fp * c.fn), "dor", undefined=np.nan)
 
     def balanced_accuracy(self) -> float:
@@ -270,4 +274,3 @@ class ClassificationMetrics(ProbabilityMetrics):
         tp = np.bincount(true, counts * (true == predicted), size)
         fp, fn = np.bincount(predicted, counts, size) - tp, np.bincount(true, counts, size) - tp
         return Counts(tp, fp, fn, counts.sum() - tp - fp - fn)
-

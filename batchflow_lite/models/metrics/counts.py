@@ -40,7 +40,9 @@ def count_metric(name: str, formula: Callable[[Counts], Any]) -> Callable[..., A
     return method
 
 
-def rate_metric(formula: Callable[[Counts], tuple[Any, Any]], *aliases: str, undefined: float = 0.0) -> Callable[..., Any]:
+def rate_metric(
+    formula: Callable[[Counts], tuple[Any, Any]], *aliases: str, undefined: float = 0.0
+) -> Callable[..., Any]:
     @metric(*aliases)
     def method(self: CountMetrics, label: Hashable = None, multiclass: str | None = "auto") -> Any:
         """A rate computed from the confusion matrix.

@@ -51,7 +51,9 @@ class _Scores(NamedTuple):
         return [BinaryScores(*pair, self.weights) for pair in zip(true, columns, strict=True)]
 
     def mean(self, values: np.ndarray) -> float:
-        return float(np.mean(values if self.weights is None else self.weights @ values / self.weights.sum(), dtype=float))
+        return float(
+            np.mean(values if self.weights is None else self.weights @ values / self.weights.sum(), dtype=float)
+        )
 
 
 def _area_metric(name: str, area: Callable[[BinaryScores], float]) -> Callable[..., Any]:

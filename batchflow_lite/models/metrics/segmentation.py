@@ -8,8 +8,8 @@ import numpy as np
 
 from batchflow_lite.errors import import_extra
 from batchflow_lite.models.metrics.base import as_items
-from batchflow_lite.models.metrics.counts import CountMetrics, Counts
 from batchflow_lite.models.metrics.classification import ClassificationMetrics
+from batchflow_lite.models.metrics.counts import CountMetrics, Counts
 from batchflow_lite.models.metrics.labels import read_labels
 from batchflow_lite.rows import Array
 
@@ -86,7 +86,9 @@ class SegmentationMetricsByInstances(CountMetrics):
         axis = _class_axis(targets, predictions, fmt, axis)
         true, predicted, found, _ = read_labels(targets, predictions, fmt, axis, threshold, num_classes)
         if true.ndim < 2 or true.dtype.kind != "i":
-            raise ValueError(f"Expected a mask of class numbers for each item, found {true.dtype} of shape {true.shape}.")
+            raise ValueError(
+                f"Expected a mask of class numbers for each item, found {true.dtype} of shape {true.shape}."
+            )
         self._has_stated_classes = num_classes is not None
         labels = range(1, found) if found else np.setdiff1d(np.union1d(true, predicted), [0]).tolist()
         #: Each class's true positives, false positives and false negatives.

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule
-from batchflow_lite.pipeline.core.plan import PlanNode
+from batchflow_lite.pipeline.core.plan import BindContext, PlanNode
 
 
 class RunInfo(NamedTuple):
@@ -29,6 +29,10 @@ class Callback:
         """The position that the run must start from, if any. It is asked before the run changes anything."""
         return None
 
+    def prepare(self, context: BindContext) -> bool:
+        """Called before the steps are bound. It says whether the callback has anything to do in this run."""
+        return True
+
     def on_run_begin(self, run: RunInfo) -> None:
         """Called before the first batch."""
 
@@ -39,14 +43,24 @@ class Callback:
     def on_step(self) -> None:
         """Called with every step so far applied."""
 
+    def on_continue(self) -> None:
+        """Called after `on_step`, and after any checkpoint of that step, if more batches follow."""
+
     def on_last_batch(self) -> None:
         """Called when the last batch is done whole, before the models get their final weights."""
+
+    def on_training_end(self) -> None:
+        """Called when the models have their final weights, and before any callback replaces those."""
 
     def on_run_end(self) -> None:
         """Called when the run has reached its end, or `StopPipeline` has ended it."""
 
     def on_models_reset(self) -> None:
         """Called when the pipeline's models are replaced."""
+
+    def settings(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint to be this run's, and is not in the plan, by name."""
+        return {}
 
     def get_state(self) -> Any:
         """What a checkpoint must hold of it, or `None`."""

@@ -114,6 +114,16 @@ class Step(PlanNode):
         return False
 
 
+class TrainingListener(Protocol):
+    """Follows the training steps of one model."""
+
+    def before_step(self, build: Callable[[], object]) -> None:
+        """Called when a step's feeds are ready. `build` gives the model its weights, if it has none yet."""
+
+    def after_steps(self, name: str, values: Iterable[Any], sizes: Iterable[int]) -> None:
+        """Takes a fetch's value at some steps, and their numbers of items."""
+
+
 @dataclass
 class BindContext:
     """What steps are bound to."""
@@ -138,6 +148,10 @@ class BindContext:
     trained: list[Any] = field(default_factory=list)
     #: Expressions for the batches that `join` has for the next action.
     joined: list[Any] = field(default_factory=list)
+    #: The steps that come before the one being bound.
+    earlier: list[BoundStep] = field(default_factory=list)
+    #: Those that follow each model's training, by its name.
+    listeners: dict[str, list[TrainingListener]] = field(default_factory=dict)
 
     @property
     def has_stale_models(self) -> bool:
@@ -201,7 +215,7 @@ class Plan:
 
 def bind_all(steps: tuple[Step, ...], context: BindContext) -> list[BoundStep]:
     """Bind steps, and note the step on an error."""
-    bound = []
+    bound, start = context.earlier, len(context.earlier)
     for step in steps:
         try:
             bound.append(step.for_class(context.batch_class).bind(context))
@@ -210,7 +224,8 @@ def bind_all(steps: tuple[Step, ...], context: BindContext) -> list[BoundStep]:
         except Exception as error:
             step.annotate_error(error)
             raise
-    return bound
+    own, bound[start:] = bound[start:], []
+    return own
 
 
 def run_all(steps: list[BoundStep], batch: Batch) -> Batch:

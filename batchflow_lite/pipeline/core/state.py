@@ -56,6 +56,8 @@ class State:
         #: That of the run under way, or of the last one.
         self.run: RunContext | None = None
         self._callbacks: dict[Any, Callback] = {}
+        #: The callbacks that come from the latest run's options and from the models' configs.
+        self.run_callbacks: list[Callback] = []
         #: The keys of the config that steps store in.
         self.config_written: set[Any] = set()
         #: Steps bound for batches that are part of no run, and not in use.
@@ -81,13 +83,13 @@ class State:
 
     @property
     def callbacks(self) -> list[Callback]:
-        """One for each that the plan has."""
+        """One for each that the plan has, and then the run's. A checkpoint holds their state."""
         specs = list(enumerate(self.plan.callbacks))
         self._callbacks |= {key: key[1].create(self) for key in specs if key not in self._callbacks}
-        return [self._callbacks[key] for key in specs]
+        return [*(self._callbacks[key] for key in specs), *self.run_callbacks]
 
     def on_models_reset(self) -> None:
-        for each in self._callbacks.values():
+        for each in (*self._callbacks.values(), *self.run_callbacks):
             each.on_models_reset()
 
     def model(self, name: str) -> Any:

@@ -76,11 +76,11 @@ class Run:
         can_write = options.get("checkpoint") is None and (iterator.total is not None or not yields)
         context.files = self._files if can_write else None
         context.columns += dataset.columns.values()
+        self._callbacks = [each for each in (*state.callbacks, *callbacks) if each.prepare(context)]
         self.profile = profile = Profile() if options.get("profile") else None
         self.bound_plan = BoundPlan(steps, state, context, not yields and options.get("fuse", True), target, profile)
         for name in state.models.declarations:
             state.model(name)  # so that a pipeline that only declares a model can share it
-        self._callbacks = [*state.callbacks, *callbacks]
         self._begin_callbacks(RunInfo(iterator, options.get("fuse", True), continues))
         self._make = batch_factory(dataset, state.batch_class, run)
         self._prefetcher: Prefetcher | None = None
@@ -183,14 +183,18 @@ class Run:
 
     def _call_due(self) -> float:
         """Call the callbacks that are due, and give the number of batches until the next one, or 0 to stop."""
-        done, ahead = self.iterator.done, math.inf
+        done, ahead, called = self.iterator.done, math.inf, []
         for callback in self._callbacks:
             due = callback.next_step()
             if due <= done:
                 self.bound_plan.queue.flush()
                 callback.on_step()
+                called.append(callback)
                 due = max(callback.next_step(), done + 1)
             ahead = 0 if callback.wants_stop else min(ahead, due - done)
+        if called and ahead and done != self.iterator.total:
+            for callback in called:
+                callback.on_continue()
         return ahead
 
     def _finish(self, is_batch_whole: bool) -> None:
@@ -202,6 +206,8 @@ class Run:
         for model in self.bound_plan.context.trained:
             if isinstance(model, FusableModel):
                 model.finish_training()
+        for callback in self._callbacks:
+            callback.on_training_end()
         for callback in self._callbacks:
             callback.on_run_end()
         self._close_bar(is_complete=True)

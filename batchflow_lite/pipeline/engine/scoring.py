@@ -3,137 +3,119 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
-from batchflow_lite.errors import check_names
-from batchflow_lite.expressions import B, Expression, F, Resource
-from batchflow_lite.models.base import SAMPLE_WEIGHTS, TARGETS, FusableModel, group, name_feeds
-from batchflow_lite.models.metrics import ClassificationMetrics, Metrics, RegressionMetrics
-from batchflow_lite.models.metrics.base import match_shapes
-from batchflow_lite.models.metrics.labels import from_one_hot
-from batchflow_lite.pipeline.core import BasePipeline, BindContext, BoundStep, State, Step, state_of
+from batchflow_lite.expressions import B, Expression, Resource
+from batchflow_lite.models.base import SAMPLE_WEIGHTS, FusableModel, group, name_feeds
+from batchflow_lite.pipeline.core import BasePipeline, BindContext, BoundStep, Callback, State, Step, state_of
+from batchflow_lite.pipeline.engine.accumulators import Accumulator, Compiled, Loss, Scored, accumulator_for
 from batchflow_lite.pipeline.engine.run import Run
-from batchflow_lite.pipeline.steps.collect import copy_rows, join_batches
-from batchflow_lite.pipeline.steps.models import ModelStep, can_fuse, training_steps
+from batchflow_lite.pipeline.steps.actions import Update
+from batchflow_lite.pipeline.steps.collect import copy_rows
+from batchflow_lite.pipeline.steps.models import ModelStep, can_fuse, feed_named, targets_of, training_steps
 from batchflow_lite.rng import derive_seed
 
-_RESULT = B("validation result")
-_LOWER_IS_BETTER = ("error", "false_", "negative_likelihood")
-
-
-@runtime_checkable
-class KerasMetric(Protocol):
-    def reset_state(self) -> None: ...
-    def get_config(self) -> Mapping[str, Any]: ...
-    def __call__(self, targets: Any, predictions: Any) -> Any: ...
+#: What the loss knows: its targets, its mask, and whether it is multilabel.
+_DETAILS = ("loss/targets", "loss/mask", "loss/multilabel")
 
 
 class Scorer:
-    """Computes one metric of a model that `state` trains.
+    """Computes metrics of a model in one pass.
 
     Args:
-        state: The state of the training pipeline.
+        state: The state of the pipeline that has the model.
         name: The model's name.
         source: A dataset, or a pipeline with the steps that prepare its batches.
-        metric: `'loss'`, the name of a metric, a Keras metric, or a function of all the targets and predictions.
+        metrics: `'loss'`, the name of a metric, a Keras metric, or a function of all the targets and predictions; or a
+            list or dict of these.
+        feeds: The model's feeds. By default, those of the step that trains it.
     """
 
-    def __init__(self, state: State, name: str, source: Any, metric: Any) -> None:
-        self._state, self._metric = state, metric
-        self.model = model = state.model(name)
-        self._training = _training_step(state, name)
+    def __init__(self, state: State, name: str, source: Any, metrics: Any, feeds: Mapping[str, Any] = {}) -> None:
+        self._state, self.name = state, name
+        self.model = state.model(name)
+        self._step = ModelStep("predict", name, (), dict(feeds)) if feeds else _training_step(state, name)
         self._other = _own_state(state, source)
         #: What the other pipeline stored with `lazy=True`.
         self.options = self._other.options
-        self._kind: type[Metrics] | None = None
-        if metric == "loss" and not isinstance(model, FusableModel):
-            raise TypeError(f"{type(model).__name__} has no loss to watch. Name a metric, as in metric='mse'.")
-        if not callable(metric) and metric != "loss":
-            check_names("metric", [metric], ["loss", *ClassificationMetrics._names, *RegressionMetrics._names])
-            self._kind = ClassificationMetrics if metric in ClassificationMetrics._names else RegressionMetrics
+        self.metrics = metrics_by_name(metrics)
+        self._needs = {key: accumulator_for(each, self.model) for key, each in self.metrics.items()}
+        #: What else to compute for the logs of Keras's callbacks.
+        self._logged: list[tuple[type[Accumulator], str]] = []
 
-    @property
-    def higher_is_better(self) -> bool | None:
-        """`None` for a function, of which that is not known."""
-        if self._kind is None:
-            return None if callable(self._metric) else False
-        return not any(word in self._kind._names[self._metric] for word in _LOWER_IS_BETTER)
+    def log_as_fit(self, has_loss: bool) -> None:
+        """Also compute what Keras's `fit` does: the loss and the compiled metrics."""
+        self._logged = [(Loss, "loss")] * has_loss + [(Compiled, "predictions")] * bool(self.model.compiled_metrics())
 
-    def __call__(self, batch_size: int, fuse: bool = True) -> float:
-        predict, targets = self._prediction_step()
-        known = targets, _fed(name_feeds((), self._training.feeds), SAMPLE_WEIGHTS)
-        gather = _Gather(self._metric, self._kind, *known, isinstance(predict.fetches, list), origin=predict.origin)
-        steps = (*self._other.plan.steps, _InScope(predict, self._state), _InScope(gather, self._state))
+    def __call__(self, batch_size: int, fuse: bool = True, callbacks: Sequence[Callback] = ()) -> dict[str, float]:
+        self._accumulators = {need: need[0](need[1], self.model) for need in (*self._needs.values(), *self._logged)}
+        steps = (*self._other.plan.steps, *(_InScope(each, self._state) for each in self._scoring_steps()))
         self._other.cursor = Cursor(derive_seed(self._state.cursor.seed, "validation"))  # the same draws each time
         options: dict[str, Any] = {name: self.options[name] for name in ("prefetch", "target") if name in self.options}
-        Run(self._other, steps, {**options, "batch_size": batch_size, "fuse": fuse}).complete()
-        return gather.result()
+        Run(self._other, steps, {**options, "batch_size": batch_size, "fuse": fuse}, callbacks).complete()
+        if not all(each.parts for each in self._accumulators.values()):
+            raise ValueError("The validation pipeline left no item to score.")
+        scores = {key: self._accumulators[need].result(self.metrics[key]) for key, need in self._needs.items()}
+        logged = self.loss_so_far()
+        for each in self._accumulators.values():
+            logged |= each.scores() if isinstance(each, Compiled) else {}
+        return scores | {key: each for key, each in logged.items() if key not in scores}
 
-    def _prediction_step(self) -> tuple[ModelStep, Any]:
-        """The step that predicts, and an expression for the targets."""
-        step, model = self._training, self.model
-        feeds = name_feeds((), step.feeds)
-        feeds.pop("learning_rate", None)
-        fetch = "labels" if self._kind is ClassificationMetrics else "loss" if self._metric == "loss" else "predictions"
+    def loss_so_far(self) -> dict[str, float]:
+        """The loss of the pass under way, if it is computed."""
+        loss = self._accumulators.get((Loss, "loss"))
+        return {"loss": loss.result("loss")} if loss is not None and loss.parts else {}
+
+    def _scoring_steps(self) -> list[Step]:
+        model, accumulators = self.model, list(self._accumulators.values())
+        feeds = name_feeds((), self._step.feeds)
+        weights, fetches = feed_named(feeds, SAMPLE_WEIGHTS), list(dict.fromkeys(each.fetch for each in accumulators))
+        step = replace(self._step, feeds=feeds)
+        for name in ("learning_rate", "class_weight"):
+            feeds.pop(name, None)
         if not isinstance(model, FusableModel):
-            return _plain_prediction(replace(step, feeds=feeds), model, fetch)
-        if self._kind is RegressionMetrics:
-            fetch = "predictions/scored"
-        elif _is_of_keras(self._metric):
-            fetch = _fetch_for_keras(self._metric)
-        if (weights := feeds.get("loss_weights", model.live_feeds.get("loss_weights"))) is not None:
-            feeds["loss_weights"] = self._state.evaluate(weights, self._state.placeholder_batch("validation"))
-        is_detailed = fetch != "loss" and can_fuse(model, "predict")
-        fetches = [fetch, "loss/targets", "loss/mask", "loss/multilabel"] if is_detailed else fetch
-        return replace(step, mode="predict", feeds=feeds, fetches=fetches, save_to=_RESULT), _targets_of(
-            step.args, feeds
-        )
+            steps, targets = _plain_prediction(step, model, fetches)
+        else:
+            if (factors := feeds.get("loss_weights", model.live_feeds.get("loss_weights"))) is not None:
+                feeds["loss_weights"] = self._state.evaluate(factors, self._state.placeholder_batch("validation"))
+            step, targets = replace(step, mode="predict"), targets_of(step.args, feeds)
+            if can_fuse(model, "predict"):
+                fetches += () if fetches == ["loss"] else _DETAILS
+                steps = [replace(step, fetches=fetches, save_to=_place("results"))]
+                return [*steps, _Gather(accumulators, tuple(fetches), _place("results"), targets, weights)]
+            steps = [replace(step, fetches=each, save_to=_place(each)) for each in fetches]
+        return [*steps, _Gather(accumulators, tuple(fetches), list(map(_place, fetches)), targets, weights)]
 
 
-def _is_of_keras(metric: Any) -> bool:
-    return isinstance(metric, KerasMetric) or _is_built_in(metric)
+def metrics_by_name(metrics: Any) -> dict[str, Any]:
+    """One metric or several, by the names that their scores get."""
+    named = dict(metrics) if isinstance(metrics, Mapping) else {}
+    for number, each in enumerate([] if named else metrics if isinstance(metrics, list | tuple) else [metrics]):
+        name = str(getattr(each, "__name__", getattr(each, "name", each)))
+        named[f"{name} {number}" if name in named else name] = each
+    if not named or not all(isinstance(each, str) or callable(each) for each in named.values()):
+        raise TypeError(f"Expected a metric's name, a function, or a list of them, found {metrics!r}.")
+    return named
 
 
-def _is_built_in(metric: Any) -> bool:
-    """Whether Keras defines it, or the function of which it is a partial."""
-    return str(getattr(getattr(metric, "func", metric), "__module__", "")).startswith("keras.")
+def as_asked(scores: Mapping[str, float], metrics: Any) -> Any:
+    """A number for one metric, and a dict for a list or dict of them."""
+    asked = {name: scores[name] for name in metrics_by_name(metrics)}
+    return asked if isinstance(metrics, list | tuple | Mapping) else next(iter(asked.values()))
 
 
-def _fetch_for_keras(metric: Any) -> str:
-    """Probabilities, if its thresholds or its `from_logits=False` would misread logits."""
-    if isinstance(metric, KerasMetric):
-        config = metric.get_config()
-    else:
-        config = {name: each.default for name, each in inspect.signature(metric).parameters.items()}
-    if "from_logits" in config:
-        return "predictions" if config["from_logits"] else "proba"
-    given = config.get("thresholds", config.get("threshold"))
-    if given is not None or "thresholds" in config or "num_thresholds" in config:
-        return "proba" if given is None or all(0 < each < 1 for each in np.ravel(given)) else "predictions"
-    is_own = "fn" in config or not _is_built_in(metric)  # and so may expect logits
-    return "predictions" if is_own else "predictions/scored"
+def _place(fetch: str) -> Expression:
+    return B(f"validation {fetch}")
 
 
-def _targets_of(args: tuple[Any, ...], feeds: Mapping[str, Any]) -> Any:
-    return args[1] if len(args) > 1 else _fed(feeds, TARGETS)
-
-
-def _fed(feeds: Mapping[str, Any], names: Sequence[str]) -> Any:
-    """An expression for the feed with one of these names, if there is one."""
-    if "make_data" in feeds and not feeds.keys() & names:
-        return F(lambda made: _fed(made, names))(F(feeds["make_data"])(B()))
-    return next((feeds[name] for name in names if name in feeds), None)
-
-
-def _plain_prediction(step: ModelStep, model: Any, fetch: str) -> tuple[ModelStep, Any]:
+def _plain_prediction(step: ModelStep, model: Any, fetches: Sequence[str]) -> tuple[list[Step], Any]:
     """Pass a plain class's `predict` only what it takes. What is left over of `train`'s arguments is the targets."""
     parameters = inspect.signature(model.predict).parameters
     kinds = [each.kind for each in parameters.values()]
@@ -146,11 +128,14 @@ def _plain_prediction(step: ModelStep, model: Any, fetch: str) -> tuple[ModelSte
         *step.args[len(args) :],
         *(each for name, each in step.feeds.items() if name not in (*feeds, *SAMPLE_WEIGHTS)),
     ]
-    targets = left[0] if len(left) == 1 else _targets_of(step.args, step.feeds)
+    targets = left[0] if len(left) == 1 else targets_of(step.args, step.feeds)
     if targets is None:
         raise ValueError("To compute a metric, train_model must be given `targets=` or `labels=`.")
-    fetches = fetch if takes_any or "fetches" in parameters else None
-    return replace(step, mode="predict", args=args, feeds=feeds, fetches=fetches, save_to=_RESULT), targets
+    step, places = replace(step, mode="predict", args=args, feeds=feeds), [_place(each) for each in fetches]
+    if takes_any or "fetches" in parameters:
+        return [replace(step, fetches=each, save_to=_place(each)) for each in fetches], targets
+    copies = [Update(each, places[0], origin=step.origin) for each in places[1:]]
+    return [replace(step, fetches=None, save_to=places[0]), *copies], targets
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -171,80 +156,55 @@ class _InScope(Step):
 class _Gather(Step):
     """Gathers each batch's loss, or its targets and predictions at the positions that the loss counts."""
 
-    metric: Any
-    kind: type[Metrics] | None
+    accumulators: list[Accumulator]
+    fetches: tuple[str, ...]
+    #: An expression for a list with the value of each fetch.
+    results: Any
     targets: Any
     weights: Any
-    #: Whether the result comes with what the loss knows: its targets, its mask, and whether it is multilabel.
-    is_detailed: bool
-    parts: list[Any] = field(default_factory=list)
 
     def bind(self, context: BindContext) -> BoundStep:
-        binder, is_loss = context.binder(), self.metric == "loss"
-        read_result = binder.reader(_RESULT)
-        read_targets = binder.reader(None if is_loss else group(self.targets, Expression))
-        read_weights = binder.reader(None if is_loss else group(self.weights, Expression))
+        binder = context.binder()
+        losses = [each for each in self.accumulators if isinstance(each, Loss)]
+        others = [each for each in self.accumulators if each not in losses]
+        read_results = binder.reader(self.results)
+        read_targets = binder.reader(group(self.targets, Expression) if others else None)
+        read_weights = binder.reader(group(self.weights, Expression) if others else None)
         needed = binder.effects_of(self.weights).names_read(Resource.BATCH) - {None}
 
         def add(batch: Batch) -> Batch:
-            result = read_result(batch)
-            if not is_loss:
+            results, rows = dict(zip(self.fetches, read_results(batch), strict=True)), len(batch)
+            for loss in losses:
+                loss.add(Scored(None, results["loss"], None, rows))
+            if others:
                 weights = read_weights(batch) if needed <= set(batch.components) else None  # only training has them
-                self._add_predictions(read_targets(batch), weights, result, len(batch))
-            elif math.isfinite(result):
-                self.parts.append((result, len(batch)))
-            else:
-                raise FloatingPointError(f"The validation loss is {result}. Has this batch a missing value?")
+                targets = read_targets(batch)
+                for each in others:
+                    if (scored := _counted(targets, results[each.fetch], weights, rows, results)).rows:
+                        each.add(scored)
             return batch
 
         return BoundStep(self, add, binder.effects, can_wait=True)
 
-    def result(self) -> float:
-        if not self.parts:
-            raise ValueError("The validation pipeline left no item to score.")
-        if self.kind is not None:
-            return float(self.parts[0].evaluate(self.metric))
-        if self.metric == "loss":
-            losses, sizes = zip(*self.parts, strict=True)
-            return float(np.average(np.array(losses, float), weights=sizes))
-        return _call_metric(self.metric, *join_batches(self.parts))
-
-    def _add_predictions(self, targets: Any, weights: Any, result: Any, rows: int) -> None:
-        multilabel, mask = None, True
-        if self.is_detailed:
-            result, own_targets, mask, multilabel = result
-            targets = targets if np.isscalar(own_targets) else own_targets
-        if weights is None or np.isscalar(weights):
-            weights = None
-        elif not isinstance(weights, tuple | dict):  # which are those of several outputs
-            weights = np.asarray(weights, float)
-            weights = weights[..., 0] if weights.shape[1:][-1:] == (1,) else weights
-            mask = (np.transpose(mask) & (weights != 0).T).T  # transposed, to broadcast over the last axes
-            weights = np.broadcast_to(weights.T, mask.T.shape).T
-        parts = (targets, result) if weights is None else (targets, result, weights)
-        if np.ndim(mask):
-            parts, rows = _select(copy_rows(parts, rows), mask), int(np.sum(mask))
-        if not rows:
-            return
-        if self.kind is None:
-            self.parts.append(copy_rows(parts, rows))
-        else:
-            self._add_metrics(multilabel, *parts)
-
-    def _add_metrics(self, multilabel: bool | None, targets: Any, result: Any, weights: Any = None) -> None:
-        if isinstance(result, tuple | dict):
-            raise TypeError("The model has several outputs, so `metric` must be 'loss' or a function of them all.")
-        if self.kind is RegressionMetrics:
-            metrics: Metrics = RegressionMetrics(targets, result, weights)
-        else:
-            metrics = _classified(targets, result, weights, multilabel)
-        if self.parts:
-            self.parts[0].update(metrics)
-        else:
-            self.parts.append(metrics)
-
     def __repr__(self) -> str:
         return "validate_model(...)"
+
+
+def _counted(targets: Any, result: Any, weights: Any, rows: int, details: Mapping[str, Any]) -> Scored:
+    """Leave out the positions that are masked or have no weight."""
+    mask, own_targets = details.get("loss/mask", True), details.get("loss/targets", False)
+    targets = targets if np.isscalar(own_targets) else own_targets
+    if weights is None or np.isscalar(weights):
+        weights = None
+    elif not isinstance(weights, tuple | dict):  # which are those of several outputs
+        weights = np.asarray(weights, float)
+        weights = weights[..., 0] if weights.shape[1:][-1:] == (1,) else weights
+        mask = (np.transpose(mask) & (weights != 0).T).T  # transposed, to broadcast over the last axes
+        weights = np.broadcast_to(weights.T, mask.T.shape).T
+    parts = (targets, result) if weights is None else (targets, result, weights)
+    if np.ndim(mask):
+        parts, rows = _select(copy_rows(parts, rows), mask), int(np.sum(mask))
+    return Scored(parts[0], parts[1], None if weights is None else parts[-1], rows, details.get("loss/multilabel"))
 
 
 def _select(value: Any, mask: Any) -> Any:
@@ -253,51 +213,14 @@ def _select(value: Any, mask: Any) -> Any:
     return tuple(_select(each, mask) for each in value) if isinstance(value, tuple) else value[mask]
 
 
-def _call_metric(metric: Any, targets: Any, predictions: Any, weights: Any = None) -> float:
-    """The score of a Keras metric or of a function."""
-    is_keras = _is_of_keras(metric)
-    if is_keras and isinstance(targets, np.ndarray) and targets.size == getattr(predictions, "size", None):
-        predictions = predictions[:, None] if predictions.ndim == 1 else predictions
-        targets = match_shapes(targets, predictions)
-    if isinstance(metric, KerasMetric):
-        metric.reset_state()
-    elif is_keras:  # its functions give a value for each item
-        values = np.asarray(metric(targets, predictions))
-        return float(np.average(values.reshape(len(values), -1).mean(1), weights=weights))
-    options = {}
-    if weights is not None and "sample_weight" in inspect.signature(getattr(metric, "update_state", metric)).parameters:
-        options = {"sample_weight": weights}
-    elif weights is not None and (isinstance(weights, tuple | dict) or np.ptp(weights)):
-        raise TypeError(
-            "The items have sample weights, which `metric` would ignore. Give it a `sample_weight` parameter."
-        )
-    score = np.asarray(metric(targets, predictions, **options))
-    if score.size != 1:
-        raise ValueError(f"Expected one score from `metric`, found {score.size}. Have it average them.")
-    return float(score.item())
-
-
-def _classified(targets: Any, result: Any, weights: Any, multilabel: bool | None) -> ClassificationMetrics:
-    """`multilabel` is `None` for a plain class, whose result may be labels or probabilities."""
-    targets, result = np.asarray(targets), np.asarray(result)
-    is_scores = result.dtype.kind == "f" and (result.size > targets.size or (result != result.round()).any())
-    if multilabel is None and is_scores:
-        is_one_class = result.ndim > 1 and result.shape[-1] > 1 and np.allclose(result.sum(-1), 1)
-        axis = -1 if is_one_class or result.size > targets.size else None
-        return ClassificationMetrics(targets, result, axis=axis, weights=weights)
-    if multilabel:
-        targets, result = (each.reshape(-1, result.shape[-1]) for each in (targets, result))
-        weights = None if weights is None else weights.repeat(len(result) // len(weights))
-    elif targets.ndim > result.ndim and targets.shape[-1] > 1:
-        targets = from_one_hot(targets, -1)
-    return ClassificationMetrics(targets, result, fmt="labels", multilabel=multilabel, weights=weights)
-
-
 def _training_step(state: State, name: str) -> ModelStep:
     for step in training_steps(state.plan):
         if state.evaluate_constant(step.name, "A model's name") == name:
             return step
-    raise ValueError(f"validate_model feeds {name!r} as train_model does, but no step trains it.")
+    raise ValueError(
+        f"{name!r} is scored with the feeds of train_model, but no step trains it. "
+        "Add one, or give evaluate_model `inputs=` and `targets=`."
+    )
 
 
 def _own_state(state: State, source: Any) -> State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from batchflow_lite.data.batch import RunContext
@@ -19,11 +20,11 @@ class Text(str):
         return str(self)
 
 
-def explain(state: State) -> Text:
-    """The plan, with notes on how `run` would execute each step."""
+def explain(state: State, callbacks: Sequence[str] = (), obstacle: str | None = None) -> Text:
+    """The plan, with notes on how `run` would execute each step. `obstacle` is how its `callbacks` prevent fusion."""
     plan, notes, remarks = state.plan, {}, []
     try:
-        notes = notes_on(dry_run(state))
+        notes = notes_on(dry_run(state), obstacle)
     except (ValueError, RuntimeError) as error:
         remarks.append(f"It cannot run yet: {error}")
     lines = ["Template with no dataset" if state.dataset is None else f"Pipeline on {state.dataset!r}"]
@@ -32,6 +33,7 @@ def explain(state: State) -> Text:
     for number, step in enumerate(plan.steps):
         lines += [f"{number + 1:>2}. {step!r}", *(f"      - {note}" for note in notes.get(number, ()))]
     lines += [f"    between batches: {each!r}" for each in plan.callbacks]
+    lines += [f"    callback: {each}" for each in callbacks]
     lines += [f"    after: {each!r}" for each in plan.after]
     return Text("\n".join(lines + remarks))
 
@@ -48,7 +50,7 @@ def dry_run(state: State) -> BoundPlan:
     return BoundPlan(state.plan.steps, stand_in, context, fuse=True)
 
 
-def notes_on(bound_plan: BoundPlan) -> dict[int, list[str]]:
+def notes_on(bound_plan: BoundPlan, callback_obstacle: str | None = None) -> dict[int, list[str]]:
     """For the steps by their numbers, how this program runs them."""
     notes: dict[BoundStep, list[str]] = {}
     for bound in bound_plan.bound:
@@ -61,7 +63,7 @@ def notes_on(bound_plan: BoundPlan) -> dict[int, list[str]]:
         each: ["when the run ends"] for each in bound_plan.written if each.step in (bound_plan.context.at_end or ())
     }
     for segment in bound_plan.segments:
-        obstacle = segment.obstacle or _exposure(segment, bound_plan)
+        obstacle = segment.obstacle or callback_obstacle or _exposure(segment, bound_plan)
         how = "many batches are read at once" if bound_plan.reads_in_bulk else "its inputs wait in a queue"
         verdict = f"fused: {how}" if obstacle is None else f"not fused: {obstacle}"
         notes[segment.call] = [verdict, segment.call.model.describe_compilation(segment.call.mode)]

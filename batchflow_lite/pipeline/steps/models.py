@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from batchflow_lite.expressions import B, Binder, Effects, Expression, F, Reader
 from batchflow_lite.expressions.names import is_rowwise
 from batchflow_lite.expressions.tree import describe_arguments
 from batchflow_lite.models.base import (
+    TARGETS,
     AllowsNaN,
     BatchInfo,
     Buffer,
@@ -25,10 +26,12 @@ from batchflow_lite.models.base import (
 )
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Plan, Step
 from batchflow_lite.pipeline.core.plan import PipelineState
+from batchflow_lite.pipeline.steps.class_weights import takes_class_weight, with_class_weights
 from batchflow_lite.pipeline.steps.input_checks import check_column_order, refuse_non_finite_inputs, with_finite_check
+from batchflow_lite.pipeline.steps.listening import ReportingBuffer, announcing, report_result
 from batchflow_lite.pipeline.steps.model_config import make_config_check
 
-_KEYWORDS = ("fetches", "save_to", "feed_dict", "make_data")
+_KEYWORDS = ("fetches", "save_to", "feed_dict", "make_data", "class_weight")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -70,14 +73,24 @@ class ModelStep(Step):
         if mode == "train":
             named = {**(model.live_feeds if isinstance(model, FusableModel) else {}), **named}
             context.trained.append(model)
+        listeners = context.listeners.get(name, []) if mode == "train" else []
+        class_weight = named.pop("class_weight", None) if mode == "train" and not takes_class_weight(model) else None
         check_config = make_config_check(read_once, state) if read_once else None
         fed = feeder.effects_of((self.args, self.feeds)).names_read(Resource.BATCH) - {None}
         raw = (each for each in context.columns if each.name in fed and each.name not in context.lineage)
         check_column_order(model, mode, raw)
         use = Effects(writes={(Resource.MODEL, id(model))}, opaque=not can_fuse(model, mode))
 
+        def feed_reader(feeds: Mapping[str, Any]) -> Reader:
+            read = _feed_reader(feeder, feeds, check_config)
+            if (weights := feeder.evaluate_constant(class_weight, "`class_weight`")) is None:
+                return read
+            targets = targets_of(self.args, name_feeds((), self.feeds))
+            by_position = feeder.reader(targets) if use.opaque and len(self.args) > 1 else None
+            return with_class_weights(read, weights, targets, by_position, context)
+
         if use.opaque:
-            read_args, read_named = feeder.reader(self.args), _feed_reader(feeder, named, check_config)
+            read_args, read_named = feeder.reader(self.args), feed_reader(named)
             method, asked = getattr(model, mode), {} if fetches is None else {"fetches": fetches}
             checks_inputs = mode == "predict" and not isinstance(model, FusableModel)
             checks_inputs &= not (isinstance(model, AllowsNaN) and model.allow_nan)
@@ -86,7 +99,11 @@ class ModelStep(Step):
                 args, feeds = read_args(batch), read_named(batch)
                 if checks_inputs:
                     refuse_non_finite_inputs(args, feeds, len(batch))
-                store(batch, method(*args, **feeds, **asked))
+                for listener in listeners:
+                    listener.before_step(lambda: None)
+                store(batch, result := method(*args, **feeds, **asked))
+                if listeners:
+                    report_result(listeners, fetches, result, len(batch))
                 return batch
 
             return BoundStep(self, call, Effects.of([feeder.effects, storer.effects, use]))
@@ -94,10 +111,16 @@ class ModelStep(Step):
         if fetches is None and (mode == "predict" or self.save_to is not None):
             fetches = "predictions" if mode == "predict" else "loss"
         named = {key: group(value, Expression) for key, value in name_feeds(self.args, named).items()}
-        read_feeds = _feed_reader(feeder, named, check_config)
+        read_feeds = feed_reader(named)
         if context.lineage or (context.run.dataset is not None and context.run.dataset.table):
             read_feeds = with_finite_check(read_feeds, context.origins_of(fed))
-        buffer = model.open_buffer(mode, fetch_names(fetches), BatchInfo(context.run.batch_sizes, "images" in fed))
+        batches = BatchInfo(context.run.batch_sizes, "images" in fed)
+        buffer: Buffer
+        if listeners:
+            buffer = ReportingBuffer(model, fetch_names(fetches), batches, listeners)
+            read_feeds = announcing(read_feeds, buffer)
+        else:
+            buffer = model.open_buffer(mode, fetch_names(fetches), batches)
 
         def run(batch: Batch) -> Batch:
             results = model.run_step(buffer, read_feeds(batch), mode)
@@ -133,6 +156,18 @@ def trained_models(state: PipelineState) -> dict[str, Any]:
     """The models that a pipeline trains, by name."""
     names = sorted({state.evaluate_constant(step.name, "A model's name") for step in training_steps(state.plan)})
     return {name: state.model(name) for name in names}
+
+
+def targets_of(args: tuple[Any, ...], feeds: Mapping[str, Any]) -> Any:
+    """An expression for the targets, if there are any."""
+    return args[1] if len(args) > 1 else feed_named(feeds, TARGETS)
+
+
+def feed_named(feeds: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """An expression for the feed with one of these names, if there is one."""
+    if "make_data" in feeds and not feeds.keys() & names:
+        return F(lambda made: feed_named(made, names))(F(feeds["make_data"])(B()))
+    return next((feeds[name] for name in names if name in feeds), None)
 
 
 def can_fuse(model: Any, mode: Mode) -> bool:

@@ -1,0 +1,161 @@
+"""`train_model(class_weight=...)`: each item's class as its sample weight."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import numbers
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import Batch, RunContext
+from batchflow_lite.data.batch_factory import batch_factory
+from batchflow_lite.errors import SkipBatchException, check_names
+from batchflow_lite.expressions import Expression, Reader, Resource
+from batchflow_lite.models.base import SAMPLE_WEIGHTS, group
+from batchflow_lite.models.metrics.base import refuse_items
+from batchflow_lite.pipeline.core import BindContext, BoundStep, State, Step, bind_all, run_all
+from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
+
+#: How many labels are counted at a time, if no code of the user's runs.
+_COUNTED_AT_ONCE = 4096
+
+
+def takes_class_weight(model: Any) -> bool:
+    """Whether the model's own `train` has that parameter, and so deals with it."""
+    return "class_weight" in inspect.signature(model.train).parameters
+
+
+def with_class_weights(
+    read_feeds: Reader, class_weight: Any, targets: Any, read_targets: Reader | None, context: BindContext
+) -> Reader:
+    """`read_feeds` with sample weights. `read_targets` is for targets that are not among the named feeds."""
+    if isinstance(class_weight, str):
+        check_names("class_weight", [class_weight], ["balanced"])
+        find = functools.partial(_balanced, group(targets, Expression), list(context.earlier), context)
+    else:
+        find = functools.partial(dict, _checked(class_weight))
+    table = functools.cache(lambda: _Table(find()))  # at the first batch, so that `explain` counts nothing
+
+    def read(batch: Batch) -> Any:
+        feeds = read_feeds(batch)
+        given = read_targets(batch) if read_targets else feeds.get("targets", feeds.get("labels"))
+        labels = _labels(given)
+        weights = table().weights_of(*labels)
+        name = next((each for each in SAMPLE_WEIGHTS if each in feeds), SAMPLE_WEIGHTS[0])
+        if feeds.get(name) is not None:
+            own = np.asarray(feeds[name])
+            weights = (weights.T * (own[..., 0] if own.ndim > weights.ndim and own.shape[-1] == 1 else own).T).T
+        return {**feeds, name: weights}
+
+    return read
+
+
+class _Table:
+    """A class that has no weight of its own has the weight 1."""
+
+    def __init__(self, weights: Mapping[Any, float]) -> None:
+        self._classes = np.array(sorted(weights))
+        self._weights = np.array([weights[each] for each in sorted(weights)], float)
+
+    def weights_of(self, labels: np.ndarray, is_one_hot: bool) -> np.ndarray:
+        classes = self._classes
+        if (labels.dtype.kind == "U") != (classes.dtype.kind == "U"):
+            raise TypeError(
+                f"`class_weight` has the class {classes.item(0)!r}, but the model is fed labels such as "
+                f"{labels.item(0)!r}. Name the classes as they are after any encoding."
+            )
+        columns = np.arange(labels.shape[-1]) if is_one_hot else labels
+        if is_one_hot:
+            check_names("class in `class_weight`", classes.tolist(), range(len(columns)))
+        places = classes.searchsorted(columns).clip(max=len(classes) - 1)
+        weights = np.where(classes[places] == columns, self._weights[places], 1.0)
+        return np.where(labels.any(-1), (labels * weights).sum(-1), 1.0) if is_one_hot else weights
+
+
+def _checked(class_weight: Any) -> dict[Any, float]:
+    if not isinstance(class_weight, Mapping) or not class_weight:
+        raise TypeError(
+            f"Expected 'balanced' or a dict such as {{0: 1, 1: 5}} as `class_weight`, found {class_weight!r}."
+        )
+    for label, weight in class_weight.items():
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < np.inf:
+            raise ValueError(f"Expected a weight of zero or more for the class {label!r}, found {weight!r}.")
+    return dict(class_weight)
+
+
+def _labels(targets: Any) -> tuple[np.ndarray, bool]:
+    """The targets as labels or as one-hot rows, and whether they are such rows."""
+    if targets is None:
+        raise TypeError("`class_weight` needs the classes. Give train_model `targets=` or `labels=`.")
+    if isinstance(targets, tuple | dict):
+        raise TypeError("`class_weight` is for a model with one output. For several, give `sample_weight=` for each.")
+    labels = np.asarray(targets)
+    labels = np.array(labels.tolist()) if labels.dtype.kind in "OT" else labels
+    if labels.ndim > 1 and labels.shape[-1] > 1:
+        sums = labels.sum(-1, dtype=float)
+        problem = (
+            "has targets that sum to {}, so they are not one class. `class_weight` needs a label for each item, "
+            "one-hot rows, or labels for each position with a last axis of length 1."
+        )
+        refuse_items(~(abs(sums - 1) < 0.01) & (sums != 0), sums, problem)
+        return labels, True
+    labels = labels[..., 0] if labels.ndim > 1 else labels
+    if labels.dtype.kind == "f":
+        refuse_items(labels != np.floor(labels), labels, "has the target {}, which is no class for `class_weight`.")
+    return labels, False
+
+
+def _balanced(targets: Any, earlier: list[BoundStep], context: BindContext) -> dict[Any, float]:
+    """Weights that give each class the same total, and the items a mean of 1."""
+    state, dataset = context.state, context.state.dataset
+    if dataset is None:
+        raise ValueError("class_weight='balanced' counts the classes of the pipeline's dataset, and it has none.")
+    scratch, run = (
+        State(state.pipeline, state.plan, dataset, state.config.copy()),
+        RunContext(0, state.pipeline, dataset),
+    )
+    scratch.models = state.models
+    for name in state.variables.names:
+        scratch.variables.declare(name, lambda: None)
+    own = BindContext(scratch, context.batch_class, run, dataset.index)
+    binder = own.binder()
+    read = binder.reader(targets)
+    steps = bind_all(_making(binder.effects.names_read(Resource.BATCH), earlier), own)
+    effects = [binder.effects, *(each.effects for each in steps)]
+    for name in {name for each in effects for name in each.names_read(Resource.VARIABLE)}:
+        scratch.variables.values[name] = copy.deepcopy(state.variables.get(name))
+    size = max(context.run.batch_sizes, default=1) if any(each.runs_user_code for each in effects) else _COUNTED_AT_ONCE
+    make, positions = batch_factory(dataset, context.batch_class, run), dataset.index.positions
+    counts: Counter[Any] = Counter()
+    for number, start in enumerate(range(0, len(positions), size)):
+        with suppress(SkipBatchException):
+            labels, is_one_hot = _labels(read(run_all(steps, make(positions[start : start + size], number))))
+            if is_one_hot:
+                counts.update(dict(enumerate(labels.reshape(-1, labels.shape[-1]).sum(0, dtype=float).tolist())))
+            else:
+                counts.update(dict(zip(*(each.tolist() for each in np.unique_counts(labels)), strict=True)))
+    counts = +counts
+    return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}
+
+
+def _making(components: set[Any], earlier: list[BoundStep]) -> tuple[Step, ...]:
+    """Those of the earlier steps that these components may depend on. `None` stands for all components."""
+    needed, kept = set(components), []
+    for bound in reversed(earlier):
+        effects, step, inner = bound.effects, bound.step, list(bound.step.walk())
+        if isinstance(step, Merge):
+            raise TypeError("class_weight='balanced' cannot count the items that `merge` brings. Give a dict.")
+        written, has_model = effects.names_written(Resource.BATCH), any(each.uses_model for each in inner)
+        may_write = effects.runs_user_code and not has_model and not isinstance(step, Rebatch)
+        if may_write or isinstance(step, Join) or written & (needed | {None}) or (written and None in needed):
+            if any(getattr(each, "mode", None) == "train" for each in inner):
+                raise TypeError("class_weight='balanced' cannot count targets that come from training. Give a dict.")
+            kept.append(step)
+            needed |= {None} if effects.runs_user_code else effects.names_read(Resource.BATCH)
+    return tuple(reversed(kept))
