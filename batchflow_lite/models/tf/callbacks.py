@@ -15,6 +15,7 @@ from keras import callbacks as built_in
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.base import HasState
 from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.compiled_metrics import overrides
 from batchflow_lite.models.tf.model import TFModel
 from batchflow_lite.patching import replaced
 
@@ -62,7 +63,8 @@ class CallbackGroup:
 
     @property
     def has_loss(self) -> bool:
-        return self._owner.config.get("loss") is not None or getattr(self._model, "loss", None) is not None
+        losses = self._owner.config.get("loss"), getattr(self._model, "loss", None)
+        return any(each is not None for each in losses) or overrides(self._model, "test_step", "compute_loss")
 
     @property
     def wants_stop(self) -> bool:

@@ -11,8 +11,9 @@ import numpy as np
 
 def compiled_metrics(model: keras.Model) -> Callable[..., dict[str, float]] | None:
     """A function from targets, predictions and weights to the scores by their names in `fit`, if there are any."""
+    # A model's own methods may give the metrics other values than its predictions.
     metrics = next((each for each in model.metrics if each.name == "compile_metrics"), None)
-    if metrics is None:
+    if metrics is None or overrides(model, "test_step", "predict_step", "compute_metrics"):
         return None
 
     def score(targets: Any, predictions: Any, weights: Any = None) -> dict[str, float]:
@@ -21,6 +22,11 @@ def compiled_metrics(model: keras.Model) -> Callable[..., dict[str, float]] | No
         return {name: float(np.mean(each)) for name, each in metrics.result().items()}
 
     return score
+
+
+def overrides(model: keras.Model, *methods: str) -> bool:
+    """Whether the model has its own form of any of these methods."""
+    return any(getattr(type(model), each) is not getattr(keras.Model, each) for each in methods)
 
 
 def _as_tensor(array: np.ndarray | None) -> Any:

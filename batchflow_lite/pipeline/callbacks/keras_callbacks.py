@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -137,7 +138,9 @@ class KerasCallbacks(Callback):
     def _begin(self) -> None:
         iterator, saved = self._iterator, None if self._saved is None else self._saved["callbacks"]
         steps = iterator.epoch_batches
-        epochs = iterator.schedule.n_epochs if iterator.total is None else -(-iterator.total // steps)
+        epochs = (
+            iterator.schedule.n_epochs if None in (iterator.total, steps) else math.ceil((iterator.total or 0) / steps)
+        )
         self._group.begin({"verbose": 0, "epochs": epochs, "steps": steps}, saved, self._start is not None, self._epoch)
         self._saved = None
 

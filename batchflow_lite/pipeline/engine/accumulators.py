@@ -20,7 +20,7 @@ from batchflow_lite.models.metrics.probabilities import ProbabilityMetrics
 from batchflow_lite.pipeline.steps.collect import copy_rows, join_batches
 
 METRIC_NAMES = ("loss", *ClassificationMetrics._names, *RegressionMetrics._names)
-_LOWER_IS_BETTER = ("error", "false_", "negative_likelihood", "log_loss", "brier")
+_LOWER_IS_BETTER = ("error", "false_", "negative_likelihood", "brier")
 
 
 @runtime_checkable
@@ -127,16 +127,23 @@ def accumulator_for(metric: Any, model: Any) -> tuple[type[Accumulator], str]:
         return Named, "proba" if ProbabilityMetrics._find(metric) and not CountMetrics._find(metric) else "labels"
     if RegressionMetrics._find(metric):
         return Named, "predictions/scored" if is_fusable else "predictions"
+    if is_fusable and _is_loss(metric):
+        return Loss, metric
     check_names("metric", [] if is_fusable and model.compiled_metrics() else [metric], METRIC_NAMES)
     return Compiled, "predictions"
 
 
 def is_higher_better(metric: Any) -> bool | None:
     """`None` for a metric that is not the library's own, of which that is not known."""
-    if callable(metric) or metric == "loss":
+    if callable(metric) or _is_loss(metric):
         return None if callable(metric) else False
     method = ClassificationMetrics._find(metric) or RegressionMetrics._find(metric)
     return None if method is None else not any(word in method for word in _LOWER_IS_BETTER)
+
+
+def _is_loss(name: str) -> bool:
+    """The whole loss, that of one output, or a part that the model's own step returns."""
+    return name.partition("/")[0] == "loss" or name.endswith("_loss")
 
 
 def _is_of_keras(metric: Any) -> bool:

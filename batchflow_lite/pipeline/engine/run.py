@@ -192,10 +192,14 @@ class Run:
                 called.append(callback)
                 due = max(callback.next_step(), done + 1)
             ahead = 0 if callback.wants_stop else min(ahead, due - done)
-        if called and ahead and done != self.iterator.total:
+        if called and ahead and self._has_batches_left():
             for callback in called:
                 callback.on_continue()
         return ahead
+
+    def _has_batches_left(self) -> bool:
+        cursor, schedule = self.iterator.cursor, self.iterator.schedule
+        return self.iterator.done != schedule.n_iters and cursor.epoch - cursor.first_epoch != schedule.n_epochs
 
     def _finish(self, is_batch_whole: bool) -> None:
         self._is_over = True

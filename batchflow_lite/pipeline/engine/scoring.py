@@ -87,7 +87,7 @@ class Scorer:
                 feeds["loss_weights"] = self._state.evaluate(factors, self._state.placeholder_batch("validation"))
             step, targets = replace(step, mode="predict"), targets_of(step.args, feeds)
             if can_fuse(model, "predict"):
-                fetches += () if fetches == ["loss"] else _DETAILS
+                fetches += () if all(isinstance(each, Loss) for each in accumulators) else _DETAILS
                 steps = [replace(step, fetches=fetches, save_to=_place("results"))]
                 return [*steps, _Gather(accumulators, tuple(fetches), _place("results"), targets, weights)]
             steps = [replace(step, fetches=each, save_to=_place(each)) for each in fetches]
@@ -98,7 +98,8 @@ def metrics_by_name(metrics: Any) -> dict[str, Any]:
     """One metric or several, by the names that their scores get."""
     named = dict(metrics) if isinstance(metrics, Mapping) else {}
     for number, each in enumerate([] if named else metrics if isinstance(metrics, list | tuple) else [metrics]):
-        name = str(getattr(each, "__name__", getattr(each, "name", each)))
+        inner = getattr(each, "func", each)  # of a partial
+        name = str(getattr(inner, "__name__", getattr(inner, "name", inner)))
         named[f"{name} {number}" if name in named else name] = each
     if not named or not all(isinstance(each, str) or callable(each) for each in named.values()):
         raise TypeError(f"Expected a metric's name, a function, or a list of them, found {metrics!r}.")
@@ -175,7 +176,7 @@ class _Gather(Step):
         def add(batch: Batch) -> Batch:
             results, rows = dict(zip(self.fetches, read_results(batch), strict=True)), len(batch)
             for loss in losses:
-                loss.add(Scored(None, results["loss"], None, rows))
+                loss.add(Scored(None, results[loss.fetch], None, rows))
             if others:
                 weights = read_weights(batch) if needed <= set(batch.components) else None  # only training has them
                 targets = read_targets(batch)

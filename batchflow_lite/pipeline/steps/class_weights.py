@@ -8,14 +8,13 @@ import inspect
 import numbers
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch, RunContext
+from batchflow_lite.data.batch import Batch, RunContext, index_of
 from batchflow_lite.data.batch_factory import batch_factory
-from batchflow_lite.errors import SkipBatchException, check_names
+from batchflow_lite.errors import ItemError, SkipBatchException, check_names
 from batchflow_lite.expressions import Expression, Reader, Resource
 from batchflow_lite.models.base import SAMPLE_WEIGHTS, group
 from batchflow_lite.models.metrics.base import refuse_items
@@ -134,14 +133,23 @@ def _balanced(targets: Any, earlier: list[BoundStep], context: BindContext) -> d
     make, positions = batch_factory(dataset, context.batch_class, run), dataset.index.positions
     counts: Counter[Any] = Counter()
     for number, start in enumerate(range(0, len(positions), size)):
-        with suppress(SkipBatchException):
-            labels, is_one_hot = _labels(read(run_all(steps, make(positions[start : start + size], number))))
-            if is_one_hot:
-                counts.update(dict(enumerate(labels.reshape(-1, labels.shape[-1]).sum(0, dtype=float).tolist())))
-            else:
-                counts.update(dict(zip(*(each.tolist() for each in np.unique_counts(labels)), strict=True)))
+        batch = make(positions[start : start + size], number)
+        try:
+            batch = run_all(steps, batch)
+            counts.update(_count(*_labels(read(batch))))
+        except SkipBatchException:
+            continue
+        except ItemError as error:  # its row is one of this batch, and not of the one that is being trained on
+            error.item = index_of(batch).indices.item(error.row) if error.item is None else error.item
+            raise
     counts = +counts
     return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}
+
+
+def _count(labels: np.ndarray, is_one_hot: bool) -> dict[Any, float]:
+    if is_one_hot:
+        return dict(enumerate(labels.reshape(-1, labels.shape[-1]).sum(0, dtype=float).tolist()))
+    return dict(zip(*(each.tolist() for each in np.unique_counts(labels)), strict=True))
 
 
 def _making(components: set[Any], earlier: list[BoundStep]) -> tuple[Step, ...]:

@@ -63,6 +63,17 @@ def test_compiled_and_keras_metrics_equal_those_of_evaluate():
         pipeline.evaluate_model("net", dataset, "binary_acuracy")
 
 
+def test_each_of_several_outputs_has_its_loss_and_its_compiled_metrics():
+    inputs = keras.Input((3,))
+    network = keras.Model(inputs, [keras.layers.Dense(1, name=name)(inputs) for name in "ab"])
+    network.compile("sgd", ["mse", "mse"], metrics=[["mae"], ["mae"]])
+    pipeline = DATA.p.init_model("net", network, "static").train_model("net", B.x, [B.y, B.label]).run(7)
+    first, second = (each[:, 0] for each in pipeline.m("net").predict(X))
+    assert pipeline.evaluate_model("net", DATA, ["loss/a", "b_mae"]) == pytest.approx(
+        {"loss/a": np.mean((first - Y) ** 2), "b_mae": np.mean(abs(second - LABEL))}, 1e-5
+    )
+
+
 def test_a_model_that_no_step_trains_is_given_its_feeds_and_may_have_any_labels():
     labels = np.array(["c", "a", "b"])[LABEL]
     estimator = LogisticRegression(C=0.01).fit(X, labels)

@@ -111,6 +111,7 @@ def test_a_model_whose_train_names_the_argument_gets_it_as_it_is():
         (LABELS, {"Yes": 2}, "after any encoding"),
         (np.eye(3)[LABELS], {3: 2}, "Unknown class"),
         (LABELS / 2, "balanced", "id 2 has the target 0.5"),
+        (np.where(np.arange(13) == 9, np.nan, LABELS), "balanced", "id 9 has the target nan"),
         (np.ones((13, 2)), "balanced", "not one class"),
     ],
 )
