@@ -24,6 +24,7 @@ from batchflow_lite.parallel import cluster, ray_internals
 from batchflow_lite.parallel.pickling import Payload, pack, read_reply, reply, unpack
 from batchflow_lite.parallel.process_state import Environment
 from batchflow_lite.pipeline.callbacks.checkpoint import Checkpoint, get_run_state, set_run_state
+from batchflow_lite.pipeline.callbacks.plateau import ReduceOnPlateau
 from batchflow_lite.pipeline.core import ModelDeclaration, State, state_of
 from batchflow_lite.pipeline.engine.run import Run
 from batchflow_lite.pipeline.serialization.model_files import SaveModel
@@ -162,6 +163,7 @@ class _Job:
             "bar": is_first and self.options.get("bar"),
             "checkpoint": self.folder,
         }
+        state.run_callbacks = [ReduceOnPlateau(state)]
         with ExitStack() as until_end:
             checkpoint = Checkpoint(state, self.folder, options, [], until_end, writes=is_first)
             Run(state, state.plan.steps, options, [checkpoint]).complete()

@@ -16,7 +16,7 @@ from batchflow_lite.data.types import Labels
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.pipeline.core import State, state_of
-from batchflow_lite.pipeline.engine.scoring import Scorer
+from batchflow_lite.pipeline.engine.scoring import Scorer, metrics_by_name
 from batchflow_lite.pipeline.options import RunOptions
 from batchflow_lite.pipeline.serialization.model_files import LoadModel, SaveModel
 from batchflow_lite.pipeline.steps.columns import FittedStep
@@ -94,7 +94,7 @@ def cross_validate(
     if settings.get("checkpoint") is not None:
         raise ValueError("Folds cannot share a checkpoint. To resume, make each fold a trial of a `Research`.")
     trial = functools.partial(
-        _score_fold, state.with_plan(plan), prepare << {}, folds, name, _by_column(metrics), settings, []
+        _score_fold, state.with_plan(plan), prepare << {}, folds, name, metrics_by_name(metrics), settings, []
     )
     configs = [Config(fold=number, seed=derive_seed(seed, "fold", number)) for number in range(n_splits)]
     rows = {}
@@ -119,14 +119,6 @@ def _refuse_validation_on(dataset: Dataset, state: State) -> None:
             )
 
 
-def _by_column(metrics: Any) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    for number, each in enumerate(metrics if isinstance(metrics, list | tuple) else [metrics]):
-        name = getattr(each, "__name__", str(each))
-        columns[f"{name} {number}" if name in columns else name] = each
-    return columns
-
-
 def _score_fold(
     template: Pipeline,
     prepare: Pipeline,
@@ -140,8 +132,8 @@ def _score_fold(
     fold = folds.cv(config["fold"])
     training, held_out = (_fitted(each, fold.train) for each in (template, prepare << template.config))
     training <<= fold.train
-    state = state_of(training)
-    scorers = {column: Scorer(state, name, held_out << fold.test, each) for column, each in metrics.items()}
+    held_out <<= fold.test
+    Scorer(state_of(training << {}), name, held_out, metrics)  # on a copy, to refuse a bad metric before training
     has_own_seed = not isinstance(options["shuffle"], bool)
     model = training.run(**options, seed=None if has_own_seed else config["seed"]).m(name)
     weights = model.trained_variables() if isinstance(model, FusableModel) else []
@@ -151,9 +143,9 @@ def _score_fold(
             "another fold has trained. Make every layer inside the model's function, or freeze those from outside."
         )
     last_weights[:] = weights
-    return {column: score(options["batch_size"]) for column, score in scorers.items()}
+    return Pipeline.evaluate_model(training, name, held_out, metrics, options["batch_size"])
 
 
 def _fitted(pipeline: Pipeline, dataset: Dataset) -> Pipeline:
     needs_fitting = any(isinstance(step, FittedStep) for step in state_of(pipeline).plan.walk())
-    return pipeline.fit(dataset) if needs_fitting else pipeline
+    return Pipeline.fit(pipeline, dataset) if needs_fitting else pipeline

@@ -96,6 +96,17 @@ _trainer = next(each for each in keras.Model.__mro__ if "compile" in vars(each))
 _trainer.compile = _recording_jit_compile(_trainer.compile)
 
 
+#: The private attributes in which Keras's callbacks count batches.
+BATCH_COUNTERS = {
+    keras.callbacks.ModelCheckpoint: ("_batches_seen_since_last_saving", "_last_batch_seen"),
+    keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
+}
+
+
+def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
+    return bool(callback._should_trace)
+
+
 def safe_mode(is_safe: bool) -> Any:
     """In this block Keras loads code, or does not, whatever its global switch says."""
     return SafeModeScope(is_safe)

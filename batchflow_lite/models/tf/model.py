@@ -17,6 +17,7 @@ from batchflow_lite.models.tf import fingerprint as model_fingerprint
 from batchflow_lite.models.tf.blocks.calling import call_block
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.compilation.compiler import Compiler
+from batchflow_lite.models.tf.compiled_metrics import compiled_metrics
 from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.state import build_for, get_state, get_trainable, set_state
@@ -115,6 +116,17 @@ class TFModel(FusableModel):
         return self._network.optimizer
 
     @property
+    def learning_rate(self) -> float:
+        """The rate of the next training step. It can be set, unless it follows a schedule."""
+        self.flush_pending()
+        return float(self._network.optimizer.learning_rate.numpy())
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self.flush_pending()
+        self._network.optimizer.learning_rate = rate
+
+    @property
     def live_feeds(self) -> Mapping[str, Any]:
         """The expressions that give the learning rate and the loss weights at each step."""
         return self._network.live_feeds
@@ -181,6 +193,10 @@ class TFModel(FusableModel):
             return [network.source, *given] if isinstance(network.source, keras.Model) else given
         optimizers = [*given, network.current_optimizer, getattr(network.model, "optimizer", None)]
         return [network.model, *network.layers, *network.model.variables, *filter(None, optimizers)]
+
+    def compiled_metrics(self) -> Callable[..., dict[str, float]] | None:
+        network = self._network
+        return compiled_metrics(network.model) if network.is_built or network.source is not None else None
 
     def export(self, path: Path, fmt: str) -> None:
         self.flush_pending()

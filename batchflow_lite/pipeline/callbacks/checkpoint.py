@@ -203,6 +203,7 @@ class Checkpoint(Callback):
             **{name: getattr(schedule, name) for name in ("batch_size", "shuffle", "drop_last", "replace")},
             "the list of trained models": list(trained_models(self._state)),
             "the list of validations": [repr(each) for each in self._state.plan.validations],
+            "the list of callbacks": [name for each in self._state.callbacks for name in each.settings()] or None,
         }
 
     def _refuse_changes(self, saved: Mapping[str, Any], fingerprints: Mapping[str, Fingerprint]) -> None:

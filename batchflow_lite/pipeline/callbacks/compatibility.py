@@ -51,6 +51,7 @@ def fingerprint_pipeline(state: State) -> dict[str, Fingerprint]:
             )
         else:
             parts[f"the model {name!r}"] = type(model), declaration if isinstance(declaration, InitModel) else model
+    parts |= {name: each for callback in state.callbacks for name, each in callback.settings().items()}
     found = {name: Fingerprint(each, ignored) for name, each in parts.items()}
     config = _config_read(state, [each for part in found.values() for each in part.objects])
     found |= {f"C({key!r})": Fingerprint(each, ignored) for key, each in config.items()}

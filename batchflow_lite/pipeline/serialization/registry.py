@@ -15,7 +15,12 @@ from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
 from batchflow_lite.expressions import draws, names, tree
 from batchflow_lite.expressions.binder import Bindable
-from batchflow_lite.models.metrics import ClassificationMetrics, RegressionMetrics, SegmentationMetrics
+from batchflow_lite.models.metrics import (
+    ClassificationMetrics,
+    RegressionMetrics,
+    SegmentationMetrics,
+    SegmentationMetricsByInstances,
+)
 from batchflow_lite.pipeline.core import State
 from batchflow_lite.pipeline.steps import actions
 from batchflow_lite.pipeline.steps.columns import FittedStep, Stack
@@ -27,7 +32,7 @@ from batchflow_lite.tables.categories import Encoding
 from batchflow_lite.tables.transforms import Filling, Scaling, Transformation
 
 _IMAGES, _TF_MODEL = "batchflow_lite.images.batch", "batchflow_lite.models.tf.model"
-_METRICS = (ClassificationMetrics, RegressionMetrics, SegmentationMetrics)
+_METRICS = (ClassificationMetrics, RegressionMetrics, SegmentationMetrics, SegmentationMetricsByInstances)
 _TYPES = (list, dict, set, bool, int, float, np.float16, np.float32, np.float64, np.uint8, np.int32, np.int64, np.bool_)
 _CONSTANTS: dict[str, Any] = {
     "print": print,
@@ -157,6 +162,7 @@ REGISTRY = Registry(
         "validation progress": StoredType(lambda value: False, dict, dict),  # version 1 alone; it is a dict now
         "classification metrics": _attributes(ClassificationMetrics),
         "segmentation metrics": _attributes(SegmentationMetrics),
+        "instance metrics": _attributes(SegmentationMetricsByInstances),
         "regression metrics": _attributes(RegressionMetrics),
         "TFModel": StoredType(
             lambda value: any(_is_named(each, _TF_MODEL, "TFModel") for each in type(value).__mro__),

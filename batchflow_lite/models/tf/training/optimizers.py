@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
+from batchflow_lite.models.base import is_plateau
 from batchflow_lite.models.tf.config import look_up, name_and_options
 from batchflow_lite.models.tf.internals import optimized_weights, rate_of
 
@@ -136,7 +137,7 @@ def _new_optimizer(config: Config, given: Any, options: dict[str, Any]) -> Any:
     else:
         make = given if callable(given) else look_up("optimizer", given or "Adam", _OPTIMIZERS)
         _check_options("optimizer", make, options)
-    if config.get("decay") is not None:
+    if config.get("decay") is not None and not is_plateau(config["decay"]):
         rate = options["learning_rate"] if "learning_rate" in options else float(make(**options).learning_rate)
         options = options | {"learning_rate": _make_schedule(config["decay"], rate)}
     norm, value = config.get("clip_norm"), config.get("clip_value")
