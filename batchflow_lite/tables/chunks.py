@@ -20,6 +20,7 @@ import pyarrow.json
 from pyarrow import parquet
 
 from batchflow_lite.errors import TableError
+from batchflow_lite.storage.compression import without_compression
 from batchflow_lite.tables.cells import TWO_WAYS, cast_if_plain, is_long
 from batchflow_lite.tables.csv_blocks import read_blocks
 from batchflow_lite.tables.header import UNNAMED, data_rows, fit_row, read_header
@@ -73,7 +74,7 @@ class FileReader:
     def chunks(self, paths: Sequence[Path]) -> Iterator[Chunk]:
         first: tuple[Path, set[str]] | None = None
         for path in paths:
-            fmt = format_of(path, self._options.fmt)
+            fmt = format_of(without_compression(path), self._options.fmt)
             if path.stat().st_size == 0:
                 raise TableError(f"{path} is empty.")
             for chunk in {"parquet": self._parquet, "jsonl": self._jsonl}.get(fmt, self._rows_of_cells)(path, fmt):
@@ -221,9 +222,11 @@ def _record(path: Path, number: int, line: str) -> dict[str, Any]:
 
 
 def memory_chunks(table: Any) -> Iterator[Chunk]:
-    """The chunks of a pandas, Polars or Arrow table, or of a dict of columns."""
+    """The chunks of a pandas, Polars, Arrow or Hugging Face table, or of a dict of columns."""
     untyped = set()
-    if hasattr(table, "iloc"):
+    if any(kind.__module__.startswith("datasets.") for kind in type(table).__mro__):
+        table = _from_hugging_face(table)
+    elif hasattr(table, "iloc"):
         table = table.to_frame() if table.ndim == 1 else table
         frame = table.reset_index() if any(name not in (None, *table.columns) for name in table.index.names) else table
         names, arrays = [str(name) for name in frame.columns], []
@@ -240,6 +243,19 @@ def memory_chunks(table: Any) -> Iterator[Chunk]:
     elif not (isinstance(table, Mapping) or hasattr(table, "__arrow_c_stream__")):
         raise TypeError(f"Expected a path, a glob, or a pandas, Polars or Arrow table, found {type(table).__name__}.")
     yield from _arrow_chunks("the table", pa.table(table).to_batches(), frozenset(untyped))
+
+
+def _from_hugging_face(dataset: Any) -> Any:
+    """Its rows in their present order, which `shuffle` and `filter` keep apart from its Arrow table."""
+    if isinstance(dataset, Mapping):
+        raise TypeError(f"This holds the splits {list(dataset)}. Choose one, as in from_table(splits['train']).")
+    if not hasattr(dataset, "format"):
+        raise TypeError("This dataset is a stream. Use Dataset.from_batches(lambda: dataset.iter(batch_size)).")
+    if dataset.format["type"] == "custom":
+        raise TypeError("The table would lack what `with_transform` does. Apply the function with `map` instead.")
+    table = dataset.with_format("arrow")[:]
+    # Arrays of several axes have a type of Hugging Face's own, which is stored as nested lists.
+    return table.cast(pa.schema((each.name, getattr(each.type, "storage_type", each.type)) for each in table.schema))
 
 
 def _series_as_text(series: Any) -> Any:

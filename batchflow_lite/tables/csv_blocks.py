@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from pyarrow import csv
 
 from batchflow_lite.parallel.executor import count_cores
 from batchflow_lite.parallel.pools import map_items
+from batchflow_lite.storage.compression import decompressed_size, open_decompressed
 from batchflow_lite.tables.row_readers import Dialect
 
 MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 2**18, 2**21
@@ -47,21 +49,21 @@ def block_bytes(size: int, workers: int) -> int:
 
 def _split(path: Path, line: int, dialect: Dialect, workers: int) -> Iterator[tuple[bytes, int]]:
     """Pieces of the file, each with the end of its last whole row."""
-    size = path.stat().st_size
-    length = block_bytes(size, workers)
-    with path.open(encoding="latin-1", newline="") as file:  # which has a character for each byte
-        start = sum(map(len, itertools.islice(file, line - 1)))
-    with path.open("rb") as binary:
-        while start < size:
-            binary.seek(start)
-            content = binary.read(length)
+    length, rest = block_bytes(decompressed_size(path), workers), b""
+    with open_decompressed(path) as binary, io.TextIOWrapper(binary, "latin-1", newline="") as file:
+        start = sum(map(len, itertools.islice(file, line - 1)))  # Latin-1 has a character for each byte
+    with open_decompressed(path) as binary:
+        binary.read(start)
+        while content := rest + binary.read(length - len(rest)):
             end = len(content) if len(content) < length else content.rfind(b"\n") + 1
             quotes = content.count(b'"', 0, end) if dialect.has_quotes and b'"' in content else 0
             while quotes % 2 and end:
                 end, last = content.rfind(b"\n", 0, end - 1) + 1, end
                 quotes -= content.count(b'"', end, last)
             yield content, end
-            start += end or size
+            if not end:
+                return
+            rest = content[end:]
 
 
 def _parse(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchflow_lite.errors import check_names, unknown
+from batchflow_lite.storage.compression import without_compression
 
 _SUFFIXES = {
     ".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet",
@@ -84,7 +85,7 @@ class ReadOptions:
 
 
 def is_table_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _SUFFIXES
+    return isinstance(source, str | os.PathLike) and without_compression(Path(source)).suffix.lower() in _SUFFIXES
 
 
 def format_of(path: str | os.PathLike[str], fmt: str | None) -> str:

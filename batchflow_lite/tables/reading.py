@@ -18,6 +18,7 @@ from pyarrow import parquet
 
 from batchflow_lite.errors import TableError, check_names
 from batchflow_lite.rows import join_rows
+from batchflow_lite.storage.compression import decompressed_size, without_compression
 from batchflow_lite.tables.cells import Cells, as_text, is_text
 from batchflow_lite.tables.chunks import Chunk, FileReader, find_files, memory_chunks
 from batchflow_lite.tables.columns import TextColumn, UnreadableColumn, cached, stamp_of
@@ -50,7 +51,14 @@ class SourceTable:
     _sources: list[str]
     _runs: np.ndarray
     _files: tuple[list[Path], list[tuple[int, int]], ReadOptions] | None
+    _drops_rows: bool
     _spellings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_dropped_rows(self) -> bool:
+        """Whether `dropna` may have left out rows between others."""
+        steps = np.diff(self._places()) if self._drops_rows else np.empty(0)
+        return bool((steps > 1).any())
 
     def locate(self, position: int) -> str:
         """The file and the row that an item came from."""
@@ -111,7 +119,8 @@ def read_table(source: Any, options: ReadOptions) -> SourceTable:
     missing = options.column_format.missing
     formats = {key: ColumnFormat(*form)._replace(missing=missing) for key, form in about["formats"].items()}
     files = None if paths is None else ([path.absolute() for path in paths], stamp_of(paths), options)
-    return SourceTable(columns, name, about["notes"], errors, formats, about["proven"], sources, runs, files)
+    notes, proven = about["notes"], about["proven"]
+    return SourceTable(columns, name, notes, errors, formats, proven, sources, runs, files, bool(options.dropna))
 
 
 def _read(
@@ -214,9 +223,10 @@ def _has_gap(values: Any, options: ReadOptions) -> np.ndarray:
 
 def _size(path: Path, options: ReadOptions) -> int:
     """About how many bytes a file's columns take in memory."""
+    if format_of(without_compression(path), options.fmt) != "parquet":
+        return decompressed_size(path)
     size = path.stat().st_size
-    if format_of(path, options.fmt) == "parquet":
-        with suppress(pa.ArrowInvalid):  # the reader says what is wrong
-            metadata = parquet.read_metadata(path)
-            return max(size, int(metadata.num_rows * metadata.num_columns * 8))
+    with suppress(pa.ArrowInvalid):  # the reader says what is wrong
+        metadata = parquet.read_metadata(path)
+        return max(size, int(metadata.num_rows * metadata.num_columns * 8))
     return size

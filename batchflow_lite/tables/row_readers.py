@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import itertools
-import mmap
 import re
 import statistics
 from collections import Counter
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchflow_lite.errors import TableError, check_names, import_extra
+from batchflow_lite.storage.compression import open_decompressed, without_compression
 from batchflow_lite.tables.options import ReadOptions
 
 #: A row's number, as a spreadsheet or an editor shows it, and its cells.
@@ -40,7 +41,10 @@ class Formula(str):
 def text_lines(path: Path, options: ReadOptions) -> Iterator[tuple[int, str]]:
     """The lines after those to `skip`, with their numbers."""
     try:
-        with path.open(encoding=options.encoding or "utf-8", newline="") as file:
+        with (
+            open_decompressed(path) as binary,
+            io.TextIOWrapper(binary, options.encoding or "utf-8", newline="") as file,
+        ):
             first = file.readline().removeprefix("\N{BYTE ORDER MARK}")
             if "\0" in first:
                 raise UnicodeError("it has zero bytes")
@@ -77,8 +81,8 @@ def _unquoted(lines: list[str]) -> str:
 
 
 def _may_hold_quotes(path: Path) -> bool:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b'"') >= 0
+    with open_decompressed(path) as file:
+        return any(b'"' in block for block in iter(lambda: file.read(2**18), b""))
 
 
 def _find_delimiter(lines: list[str], path: Path, fmt: str, options: ReadOptions) -> str:
@@ -103,7 +107,7 @@ def _find_delimiter(lines: list[str], path: Path, fmt: str, options: ReadOptions
     is_aligned = any(re.search(r"\S  +\S", line) for line in lines)
     if scores[best][0]:
         return " " if best == "\t" and is_aligned and sum(numeric) >= scores[best][2] else best
-    is_named_csv = path.suffix.lower() in (".csv", ".tsv")
+    is_named_csv = without_compression(path).suffix.lower() in (".csv", ".tsv")
     is_sure = given or is_aligned or all(numeric) or (any(numeric) and not is_named_csv)
     return " " if is_sure and (any(numeric) or len(lines[0].split()) == len(numeric)) else best
 
