@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from batchflow_lite.data.dataset import Dataset
     from batchflow_lite.data.index import DatasetIndex
 
-#: Makes the batch with this number from positions in the root index.
-BatchFactory = Callable[[np.ndarray, int], Batch]
+#: Makes the batch with this number from what a run's iterator gives: positions in the root index, or a stream's rows.
+BatchFactory = Callable[[Any, int], Batch]
 
 
 def has_own_constructor(batch_class: type[Batch]) -> bool:
@@ -36,6 +36,11 @@ def has_code(batch_class: type[Batch]) -> bool:
 def batch_factory(dataset: Dataset, batch_class: type[Batch], run: RunContext) -> BatchFactory:
     """The fastest way to make this dataset's batches."""
     _keep_freed_memory()
+    return dataset._batch_factory(batch_class, run)
+
+
+def indexed_batch_factory(dataset: Dataset, batch_class: type[Batch], run: RunContext) -> BatchFactory:
+    """For batches that take their components from the dataset's columns."""
     index, columns = dataset.index, dataset.columns
 
     def construct(positions: np.ndarray, number: int) -> Batch:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch, BatchClass, declared_for, refuse_reserved
+from batchflow_lite.data.batch import Batch, BatchClass, RunContext, as_names, declared_for, refuse_reserved
+from batchflow_lite.data.batch_factory import BatchFactory, indexed_batch_factory
 from batchflow_lite.data.index import DatasetIndex, Items
+from batchflow_lite.data.lazy import LazyArray
 from batchflow_lite.data.sources import Column, as_array, check_paired, read_source
 from batchflow_lite.data.splits import Splittable
 from batchflow_lite.data.table_sources import open_table
-from batchflow_lite.data.types import Ids, Path, Paths, Source
+from batchflow_lite.data.types import Ids, Labels, Names, Path, Paths, Source
 from batchflow_lite.display.completion import offer
 from batchflow_lite.errors import check_names
 from batchflow_lite.rows import Array, Named
 
 if TYPE_CHECKING:
+    from batchflow_lite.data.series.dataset import WindowDataset
     from batchflow_lite.pipeline import Pipeline
     from batchflow_lite.tables.reading import SourceTable
+
+_OWN_ATTRIBUTES = ("index", "batch_class", "preloaded", "columns", "table", "train", "test", "validation")
 
 
 class Dataset(Splittable):
@@ -36,6 +41,9 @@ class Dataset(Splittable):
         >>> Dataset(3, preloaded={"x": np.array([10, 20, 30])}).next_batch(2).x
         array([10, 20])
     """
+
+    #: For a dataset of windows, the components whose second axis is time, each with its number of steps.
+    time_steps: Mapping[str, int] = {}
 
     def __init__(
         self, index: Items, batch_class: type[Batch] = Batch, preloaded: Source = None, **attributes: object
@@ -64,7 +72,8 @@ class Dataset(Splittable):
 
         Args:
             batch_class: The class of its batches.
-            **arrays: The components, each with a row for each item.
+            **arrays: The components, each with a row for each item. HDF5 and Zarr arrays and sparse matrices are read
+                a batch at a time.
 
         Returns:
             A dataset whose ids are the row numbers.
@@ -86,7 +95,7 @@ class Dataset(Splittable):
 
         Args:
             source: A CSV, TSV, Parquet, JSON Lines or xlsx file, a glob or a list of them, a folder of Parquet files,
-                or a pandas, Polars or Arrow table.
+                or a pandas, Polars, Arrow or Hugging Face table. Text files may be compressed.
             batch_class: The class of its batches.
             **options: `columns`, `types`, `missing`, `dropna`, `decimal`, `thousands`, `strip`, `date_format`,
                 `delimiter`, `encoding`, `sheet`, `header`, `skip`, `skip_rows`, `skip_footer`, `fmt` and `cache`.
@@ -102,6 +111,35 @@ class Dataset(Splittable):
         dataset = cls._of_columns(table.columns, batch_class)
         dataset.table = table
         return dataset
+
+    @staticmethod
+    def from_batches(
+        source: Callable[[], Iterable[object]] | Iterable[object],
+        /,
+        components: Names = None,
+        *,
+        batch_class: type[Batch] = Batch,
+    ) -> Dataset:
+        """Make a dataset of a stream of batches. It has no index, so it cannot be split, shuffled or resumed.
+
+        Args:
+            source: A function that returns an iterator of batches, a `tf.data.Dataset` or a PyTorch `DataLoader`.
+                Each pass over it is an epoch. A batch is a dict of arrays, a tuple of arrays or a DataFrame.
+            components: The names of a tuple's arrays, or the keys to keep of a dict. By default, those of the
+                batch class.
+            batch_class: The class of its batches.
+
+        Returns:
+            A dataset whose runs keep the stream's own batches, unless they are given a `batch_size`.
+
+        Examples:
+            >>> Dataset.from_batches(lambda: ({"x": [n, n + 1]} for n in (0, 10))).p.collect(B.x)
+            array([ 0,  1, 10, 11])
+        """
+        from batchflow_lite.data.streams.dataset import StreamDataset
+        from batchflow_lite.data.streams.source import Stream
+
+        return StreamDataset(Stream(source, as_names(components) or batch_class.components), batch_class)
 
     @classmethod
     def _of_columns(cls, arrays: dict[str, Any], batch_class: type[Batch]) -> Self:
@@ -185,8 +223,57 @@ class Dataset(Splittable):
         check_paired(list(extended.columns.values()), self.index.root)
         return extended
 
+    def windows(
+        self,
+        length: int,
+        *,
+        horizon: int | None = None,
+        targets: Mapping[str, str] | str | None = None,
+        stride: int = 1,
+        gap: int = 0,
+        groups: Labels = None,
+        time: Labels = None,
+        breaks: bool = False,
+        ffill: Names | bool = False,
+        dropna: Names | bool = False,
+    ) -> WindowDataset:
+        """Make a dataset whose items are windows of consecutive rows. They are gathered when a batch is made.
+
+        Args:
+            length: The number of rows in a window. Each component gets the shape `(items, length, ...)`.
+            horizon: How many rows the targets have, which is one by default.
+            targets: A dict from new names to the columns whose rows after the window they hold. A single column's
+                name makes the component `targets`.
+            stride: The number of rows from the start of one window to the start of the next.
+            gap: The number of rows between a window and its targets.
+            groups: The column that tells several series apart, or a label for each row. No window crosses a group.
+            time: The column of dates or numbers that orders the rows, or a time for each row. Rows that are out of
+                order, repeated or missing then raise an error.
+            breaks: Start a new series at such a row, instead of raising an error.
+            ffill: The columns whose missing values take the previous value of their series, or `True` for all.
+                Targets are never filled.
+            dropna: Leave out the windows that have a missing value in these components, or in any with `True`.
+
+        Returns:
+            A dataset whose `split` and `cv_split` go in time. Its ids number the windows from 0.
+
+        Examples:
+            >>> days = Dataset.from_arrays(sales=[3, 4, 5, 6]).windows(2, targets={"tomorrow": "sales"})
+            >>> days.sales.tolist(), days.tomorrow.tolist()
+            ([[3, 4], [4, 5]], [[5], [6]])
+        """
+        from batchflow_lite.data.series.dataset import make_windows
+        from batchflow_lite.data.series.order import Series
+
+        sizes = {"length": length, "horizon": horizon, "stride": stride, "gap": gap}
+        return make_windows(self, Series.of(self, groups, time, breaks), sizes, targets, ffill, dropna)
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_own_pipeline": None}
+        state = self.__dict__ | {"_own_pipeline": None}
+        if any(isinstance(column.values, LazyArray) for column in self.columns.values()):
+            # An open file cannot be pickled, and its reader can.
+            state["preloaded"] = {name: column.values for name, column in self.columns.items()}
+        return state
 
     def copy(self) -> Self:
         """Copy the dataset, without copying its data.
@@ -295,6 +382,21 @@ class Dataset(Splittable):
         if self._own_pipeline is None:
             self._own_pipeline = self.p
         return self._own_pipeline
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that users have set."""
+        return {name: each for name, each in vars(self).items() if name[0] != "_" and name not in _OWN_ATTRIBUTES}
+
+    def _for_workers(self) -> Self:
+        """What a process that prefetches needs of this dataset."""
+        return self
+
+    def _first_items(self, count: int) -> Any:
+        """What the batch factory takes to make a batch of them."""
+        return self.index.positions[:count]
+
+    def _batch_factory(self, batch_class: type[Batch], run: RunContext) -> BatchFactory:
+        return indexed_batch_factory(self, batch_class, run)
 
     def _subset_at(self, positions: np.ndarray) -> Self:
         return self._with_index(self.index._subset_at(positions))

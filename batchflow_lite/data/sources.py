@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchflow_lite.data.lazy import as_lazy, is_sparse
 from batchflow_lite.errors import check_names
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Column:
         self.names = frame_names(values)
         #: What `take` raises, for a table's column that could not be read.
         self.error: str | None = getattr(values, "error", None) if hasattr(values, "take_rows") else None
-        keyed = isinstance(values, Mapping)
+        keyed = isinstance(values, Mapping) and not is_sparse(values)
         self.values = as_array(name, [values[key] for key in root.indices.tolist()] if keyed else values)
         #: The row of each item, or `None` where that is the item's position.
         self.rows = None if keyed else self._find_rows(root)
@@ -107,7 +108,7 @@ def _restore_column(fields: dict[str, Any]) -> Column:
 
 def read_source(source: Any, dst: Any, declared: Sequence[str], index: DatasetIndex) -> dict[str, Column]:
     """The columns of `source`, named by `dst` or else by the batch class's `declared` components."""
-    named = _name_parts(source, dst, declared)
+    named = name_parts(source, dst, declared)
     columns = {name: Column(name, values, index.root) for name, values in named.items() if values is not None}
     check_paired(list(columns.values()), index.root)
     return columns
@@ -151,10 +152,11 @@ def _refuse_pairing(first: Column, second: Column, reason: str) -> None:
     )
 
 
-def _name_parts(source: Any, dst: Any, declared: Sequence[str]) -> Mapping[str, Any]:
+def name_parts(source: Any, dst: Any, declared: Sequence[str]) -> Mapping[str, Any]:
+    """The components of a source, by the names that `read_source` gives them."""
     names = [dst] if isinstance(dst, str) else list(declared if dst is None else dst)
     is_frame = hasattr(source, "columns")
-    if isinstance(source, Mapping) or is_frame:
+    if (isinstance(source, Mapping) and not is_sparse(source)) or is_frame:
         keys = list(source.columns if is_frame else source)
         if is_frame and len(names) == 1 and names[0] not in keys:
             return {names[0]: source}
@@ -174,13 +176,15 @@ def _name_parts(source: Any, dst: Any, declared: Sequence[str]) -> Mapping[str, 
 
 
 def as_array(name: str, values: Any) -> np.ndarray:
-    """One component's values as an array, without a copy where they are one already."""
+    """One component's values as an array, without a copy where they are one already, or as a reader of their rows."""
     if isinstance(values, str | os.PathLike):
         if Path(values).suffix != ".npy":
             raise ValueError(f"Expected an array or the path of a .npy file for {name!r}, found {values!r}.")
         values = np.load(values, mmap_mode="r")
     if isinstance(values, np.ma.MaskedArray) or hasattr(values, "take_rows"):
         return values  # type: ignore[no-any-return]
+    if not isinstance(values, np.ndarray) and (lazy := as_lazy(values)) is not None:
+        return lazy  # type: ignore[return-value]
     try:
         array = np.asarray(values)
     except ValueError:  # items of different shapes

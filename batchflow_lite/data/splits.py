@@ -102,11 +102,7 @@ class Splittable(ABC):
             >>> Dataset(6).cv_split(n_splits=3, shuffle=False).cv(1).test.indices
             array([2, 3])
         """
-        if not isinstance(method, str):
-            raise TypeError(f"Give the number of folds by name: cv_split(n_splits={method!r}).")
-        check_names("cross-validation method", [method], ["kfold"])
-        if not 2 <= n_splits <= len(self):
-            raise ValueError(f"Expected `n_splits` from 2 to the number of items, {len(self)}, found {n_splits}.")
+        check_folds(method, n_splits, len(self))
         sizes = [len(self) // n_splits + (fold < len(self) % n_splits) for fold in range(n_splits)]
         order, classes, members = self._arrange(shuffle, stratify, groups)
         if classes is not None and members is None:
@@ -152,13 +148,30 @@ class Splittable(ABC):
         shuffled, seed = read_shuffle(shuffle)
         random = stream(_DEFAULT_SEED if seed is None else seed, "split")
         order = permutation(random, len(self)) if shuffled else np.arange(len(self))
-        classes = None if stratify is None else _number(self._labels(stratify, "stratify")[order])
-        members = None if groups is None else _number(self._labels(groups, "groups")[order])
+        classes = None if stratify is None else number_labels(self._labels(stratify, "stratify")[order])
+        members = None if groups is None else number_labels(self._labels(groups, "groups")[order])
         return order, classes, members
 
 
-def _part_sizes(shares: Any, total: int) -> list[int]:
-    """The sizes of train, test and validation. A part that is asked for has at least one item."""
+def refuse_missing_part(dataset: object) -> None:
+    """For a dataset that may be `None`, which is what a split leaves of a part that it did not make."""
+    if dataset is None:
+        raise TypeError(
+            "Expected a dataset, found None, which is a part that `split` did not make. Call `split` first, with a "
+            "share for each part that you use: split([0.7, 0.15, 0.15]) makes train, test and validation."
+        )
+
+
+def check_folds(method: str, n_splits: int, items: int) -> None:
+    if not isinstance(method, str):
+        raise TypeError(f"Give the number of folds by name: cv_split(n_splits={method!r}).")
+    check_names("cross-validation method", [method], ["kfold"])
+    if not 2 <= n_splits <= items:
+        raise ValueError(f"Expected `n_splits` from 2 to the number of items, {items}, found {n_splits}.")
+
+
+def read_shares(shares: Any) -> list[float]:
+    """The shares of train, test and validation."""
     given = [float(share) for share in ([shares] if isinstance(shares, numbers.Real) else shares)]
     if not 1 <= len(given) <= 3 or not all(share >= 0 for share in given) or sum(given) > 1 + _ROUNDING:
         raise ValueError(f"Expected one to three shares, none negative, with a sum of at most 1, found {shares!r}.")
@@ -166,7 +179,12 @@ def _part_sizes(shares: Any, total: int) -> list[int]:
     train, test, validation = (given[0], rest, 0.0) if len(given) == 1 else (*given[:2], rest)
     if len(given) == 3 and given[2] < rest - _ROUNDING:
         raise ValueError(f"Three shares must sum to 1, found {shares!r}, which would leave items in no part.")
-    sizes = [max(1, round(share * total)) if share > _ROUNDING else 0 for share in (train, test, validation)]
+    return [share if share > _ROUNDING else 0.0 for share in (train, test, validation)]
+
+
+def _part_sizes(shares: Any, total: int) -> list[int]:
+    """The sizes of train, test and validation. A part that is asked for has at least one item."""
+    sizes = [max(1, round(share * total)) if share else 0 for share in read_shares(shares)]
     if total < np.count_nonzero(sizes):
         raise ValueError(f"Cannot split {total} items into {np.count_nonzero(sizes)} parts.")
     first = next(number for number, size in enumerate(sizes) if size)
@@ -175,7 +193,7 @@ def _part_sizes(shares: Any, total: int) -> list[int]:
     return sizes
 
 
-def _number(labels: np.ndarray) -> np.ndarray:
+def number_labels(labels: np.ndarray) -> np.ndarray:
     """Number distinct labels (or rows of labels) in order of first appearance."""
     if labels.dtype == object:
         labels = labels.astype(str)  # objects of mixed types cannot be sorted

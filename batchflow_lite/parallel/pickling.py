@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from batchflow_lite.parallel.hdf5 import hdf5_opener, is_hdf5
 from batchflow_lite.parallel.ordering import ProcessLocal, Unavailable
 from batchflow_lite.parallel.process_state import Environment, UserState, library_settings
 
@@ -43,6 +44,11 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.user_state = UserState()
         self._shares_arrays = shares_arrays
         self._copies_state = copies_state
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_hdf5(value) and (opener := hdf5_opener(value)):
+            return opener, ()
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, type):

@@ -12,6 +12,7 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.data.splits import refuse_missing_part
 from batchflow_lite.data.types import Labels
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.pipeline import Pipeline
@@ -44,6 +45,7 @@ def cross_validate(
     """Train a template's model from scratch on each fold, and score it on the held-out items.
 
     Steps such as `standardize` are fitted on each fold's training part alone. The dataset is not changed.
+    The folds of windows walk forward in time.
 
     Args:
         template: A pipeline that trains one dynamic model.
@@ -69,6 +71,7 @@ def cross_validate(
         >>> cross_validate(template, dataset, "accuracy", n_splits=3, batch_size=4, n_epochs=5).shape
         (3, 1)
     """
+    refuse_missing_part(dataset)
     state = state_of(template << {})
     steps = training_steps(state.plan)
     names = {state.evaluate_constant(step.name, "A model's name") for step in steps}

@@ -3,7 +3,10 @@ import pandas as pd
 import pytest
 from sklearn.model_selection import KFold
 
-from batchflow_lite import B, Dataset
+from batchflow_lite import B, Dataset, Pipeline
+from batchflow_lite.research import cross_validate
+from tests.numpy_model import NumpyModel
+from tests.support import table, training
 
 
 def parts(dataset):
@@ -127,3 +130,17 @@ def test_groups_are_matched_to_items_as_a_source_is():
         assert not set(dataset.train.p.collect(B.group)) & set(dataset.test.p.collect(B.group))
     with pytest.raises(ValueError, match="Cannot pair"):
         Dataset(ids, preloaded={"group": pd.Series(groups, ids)}).split(groups=groups)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda dataset: dataset.validation >> Pipeline(),
+        lambda dataset: dataset.p.standardize("y").fit(dataset.validation),
+        lambda dataset: training(dataset.train, NumpyModel).validate_model("net", dataset.validation).run(8),
+        lambda dataset: cross_validate(Pipeline(), dataset.validation),
+    ],
+)
+def test_a_part_that_the_split_did_not_make_is_named(use):
+    with pytest.raises(TypeError, match="a part that `split` did not make"):
+        use(table().split(0.8))

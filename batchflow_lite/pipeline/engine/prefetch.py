@@ -13,7 +13,7 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.actions import is_action
-from batchflow_lite.data.batch import Batch, RunContext
+from batchflow_lite.data.batch import Batch, RunContext, index_of
 from batchflow_lite.data.batch_factory import batch_factory, detach, reattach
 from batchflow_lite.data.schedule import BatchIterator
 from batchflow_lite.errors import WorkerError
@@ -86,8 +86,8 @@ class Prefetcher:
         except WorkerError as error:
             if retries and self._executor is not None:
                 return self._result(self._executor.submit(self._job, positions, number), positions, number, retries - 1)
-            ids = self._context.run.dataset.index.root.indices[positions]
-            error.add_note(f"It was preparing the batch with ids {show_ids(ids)}")
+            batch = batch_factory(self._context.run.dataset, Batch, self._context.run)(positions, number)
+            error.add_note(f"It was preparing the batch with ids {show_ids(index_of(batch).indices)}")
             raise
 
     def _restart(self, positions: np.ndarray, number: int) -> None:
@@ -164,7 +164,8 @@ class _RemoteJob:
         self._steps = tuple(each.step for each in steps)
         self._batch_class, self._namespaces = context.batch_class, state.plan.namespaces
         self._config = _config_read(state.config, reads)
-        self._run = RunContext(run.seed, Unavailable(), run.dataset, run.first_batch, run.total, run.batch_sizes)
+        dataset = run.dataset._for_workers()
+        self._run = RunContext(run.seed, Unavailable(), dataset, run.first_batch, run.total, run.batch_sizes)
         used = [step for each in self._steps for step in each.walk() if isinstance(step, ModelStep)]
         names = {state.evaluate_constant(step.name, "A model's name") for step in used}
         self._models = {name: archive.to_bytes("model", state.model(name), REGISTRY) for name in names}

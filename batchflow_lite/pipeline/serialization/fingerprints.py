@@ -12,6 +12,10 @@ import numpy as np
 
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.files import FilesIndex
+from batchflow_lite.data.series.columns import WindowedColumn
+from batchflow_lite.data.series.dataset import WindowDataset
+from batchflow_lite.data.sources import Column
+from batchflow_lite.data.streams.dataset import StreamDataset
 from batchflow_lite.expressions.binder import Bindable
 from batchflow_lite.fingerprint import file_digest, fingerprint, parts_of
 from batchflow_lite.pipeline.core import BasePipeline, Plan, PlanNode, State, state_of
@@ -19,7 +23,6 @@ from batchflow_lite.samplers import Sampler
 
 #: Rows are hashed in chunks of about this many bytes, so that a mapped table is never in memory whole.
 CHUNK_BYTES = 2**24
-_DATASET_INTERNALS = ("index", "batch_class", "preloaded", "columns", "table", "train", "test", "validation")
 
 
 @parts_of.register(PlanNode)
@@ -58,19 +61,24 @@ def _(pipeline: BasePipeline) -> Any:
 
 def dataset_content(dataset: Dataset) -> Any:
     """The dataset's own items, with their values and the content of their files."""
+    if isinstance(dataset, StreamDataset):  # which counts by the code and the objects that make it
+        return dataset.batch_class, dataset._stream.source, dataset._stream.names, dataset._attributes()
     positions = np.sort(dataset.index.positions)
-    columns = {}
-    for name, column in ((name, each) for name, each in dataset.columns.items() if not each.error):
-        rows = max(1, CHUNK_BYTES // max(1, getattr(column.take(positions[:1]), "nbytes", 1)))
-        columns[name] = [
-            fingerprint(column.take(positions[start : start + rows])) for start in range(0, len(positions), rows)
-        ]
+    columns = {name: _column_content(each, positions) for name, each in dataset.columns.items() if not each.error}
     paths = map(Path, dataset.index.fullpaths if isinstance(dataset.index, FilesIndex) else ())
     files = [file_digest(each) for path in paths for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
-    attributes = {
-        name: each for name, each in vars(dataset).items() if name[0] != "_" and name not in _DATASET_INTERNALS
-    }
-    return dataset.batch_class, dataset.indices, columns, files, attributes
+    content = dataset.batch_class, dataset.indices, columns, files, dataset._attributes()
+    if isinstance(dataset, WindowDataset):  # its times and groups decide its later splits
+        return *content, dataset._series.ranks, dataset._series.group_starts
+    return content
+
+
+def _column_content(column: Column, positions: np.ndarray) -> Any:
+    if isinstance(windows := column.values, WindowedColumn):  # each row once, and not once for each window
+        series = np.arange(len(windows.source.values)) if windows.rows is None else windows.rows
+        return windows.steps, windows.starts[positions], _column_content(windows.source, series)
+    rows = max(1, CHUNK_BYTES // max(1, getattr(column.take(positions[:1]), "nbytes", 1)))
+    return [fingerprint(column.take(positions[start : start + rows])) for start in range(0, len(positions), rows)]
 
 
 def _parts(dataset: Dataset) -> Iterator[Dataset | None]:

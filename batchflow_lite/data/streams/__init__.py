@@ -1,0 +1,1 @@
+"""Datasets whose batches come from an iterator, with no index."""
