@@ -12,6 +12,7 @@ from scipy import sparse
 from batchflow_lite import B, Dataset
 from batchflow_lite.data import lazy
 from batchflow_lite.fingerprint import fingerprint
+from batchflow_lite.pipeline.serialization.fingerprints import dataset_content
 from tests.numpy_model import NumpyModel
 from tests.support import assert_same, training
 
@@ -123,7 +124,7 @@ def test_windows_and_fingerprints_are_those_of_the_array(path):
     with h5py.File(path) as file:
         on_disk, in_memory = Dataset.from_arrays(x=file["gzip"]), Dataset.from_arrays(x=VALUES)
         assert_same(on_disk.windows(4, stride=3).x, in_memory.windows(4, stride=3).x)
-        assert fingerprint(on_disk) == fingerprint(in_memory)
+        assert fingerprint(dataset_content(on_disk)) == fingerprint(dataset_content(in_memory))
 
 
 def test_training_is_that_on_the_array():

@@ -18,9 +18,17 @@ class StreamIndex(DatasetIndex):
     """Numbers the items of a batch by their place in the epoch. The whole stream has no ids."""
 
     @property
-    def indices(self) -> np.ndarray:
+    def positions(self) -> np.ndarray:
         if self._root is None:
-            raise needs_index("Matching items by id, as `load` and `indices` do,")
+            raise needs_index("Looking items up, as `load`, `indices` and class_weight='balanced' do,")
+        return self._places
+
+    @positions.setter
+    def positions(self, places: np.ndarray) -> None:
+        self._places = places
+
+    @property
+    def indices(self) -> np.ndarray:
         return self.positions
 
     def detached(self) -> DatasetIndex:

@@ -11,6 +11,8 @@ from batchflow_lite.data.batch import refuse_reserved
 from batchflow_lite.data.sources import as_array, name_parts
 from batchflow_lite.errors import check_names
 
+#: The most batches to fetch from `tf.data` at once, and the most bytes of one item from each of them.
+MAX_FETCHED, MAX_FETCHED_BYTES = 128, 2**16
 _ADVICE = "Give from_batches a function that makes a new iterator each time that it is called."
 
 
@@ -85,6 +87,7 @@ class Stream:
         #: The first batch of the latest pass.
         self.first: Rows | None = None
         self._used: Iterator[Any] | None = None
+        self._grouped: tuple[Any, Any] = None, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self.source, self.names)
@@ -97,8 +100,7 @@ class Stream:
             raise ValueError(f"The stream's iterator has been used, and cannot start another epoch. {_ADVICE}")
         self._used = batches if isinstance(batches, Iterator) else None
         start, names = 0, None
-        for batch in batches:
-            components = self._name(batch)
+        for components in self._unpack(batches) if hasattr(batches, "ragged_batch") else map(self._name, batches):
             if names is None:
                 refuse_reserved(names := components.keys())
             elif components.keys() != names:
@@ -121,6 +123,20 @@ class Stream:
             return len(self.source)
         except TypeError:
             return None
+
+    def _unpack(self, dataset: Any) -> Iterator[Mapping[str, Any]]:
+        """The batches of a `tf.data.Dataset`. A call into it outlasts a small model's step, so one fetches many."""
+        specs = self._name(dataset.element_spec).values()
+        is_plain = all(type(each).__name__ == "TensorSpec" and each.shape.rank for each in specs)
+        if not (is_plain and all(each.shape[1:].is_fully_defined() for each in specs)):
+            yield from map(self._name, dataset)
+            return
+        item_bytes = sum(each.shape[1:].num_elements() * each.dtype.size for each in specs)
+        if self._grouped[0] is not dataset:  # grouping traces a function, so later epochs reuse it
+            self._grouped = dataset, dataset.ragged_batch(min(MAX_FETCHED, 1 + MAX_FETCHED_BYTES // max(1, item_bytes)))
+        for group in self._grouped[1]:
+            arrays = {name: values.numpy() for name, values in self._name(group).items()}
+            yield from (dict(zip(arrays, batch, strict=True)) for batch in zip(*arrays.values(), strict=True))
 
     def _name(self, batch: Any) -> Mapping[str, Any]:
         if hasattr(batch, "column_names"):  # Arrow's `columns` are not their names

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from batchflow_lite import B, Dataset, Pipeline
 from batchflow_lite.fingerprint import fingerprint
+from batchflow_lite.pipeline.serialization.fingerprints import dataset_content
 from batchflow_lite.research import cross_validate
 from tests.numpy_model import NumpyModel
 from tests.support import assert_same
@@ -182,7 +183,7 @@ def test_windows_are_never_copied_whole():
     tracemalloc.start()
     windows = rows.windows(500, targets="x").split()
     windows.train.next_batch(32, shuffle=True).x[:] = 1
-    fingerprint(windows)
+    dataset_content(windows)
     pickle.dumps(windows)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -192,7 +193,9 @@ def test_windows_are_never_copied_whole():
 
 def test_the_fingerprint_follows_the_rows_and_the_options():
     def digest(last=0, length=3, **options):
-        return fingerprint(Dataset.from_arrays(x=np.r_[1:20, last]).windows(length, targets="x", **options))
+        return fingerprint(
+            dataset_content(Dataset.from_arrays(x=np.r_[1:20, last]).windows(length, targets="x", **options))
+        )
 
     assert digest() == digest()
     assert len({digest(), digest(last=1), digest(length=2, gap=1), digest(length=2, horizon=2), digest(stride=2)}) == 5

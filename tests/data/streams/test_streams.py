@@ -1,6 +1,7 @@
 """A stream trains, fits and validates as the same items in arrays do."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 
 from batchflow_lite import B, Batch, Dataset, I, Pipeline, V, action
 from batchflow_lite.fingerprint import fingerprint
+from batchflow_lite.pipeline.serialization.fingerprints import dataset_content
 from tests.numpy_model import NumpyModel
 from tests.support import FlushLog, assert_same, linear, state_of, table, training
 
@@ -47,6 +49,22 @@ def test_a_keras_model_trains_fused_from_tf_data():
     assert max(flushes) > 4
     assert_same(fused.v("loss"), training(stream, linear).run(n_epochs=3, seed=0, fuse=False).v("loss"))
     np.testing.assert_allclose(fused.v("loss"), training(DATA, linear).run(8, n_epochs=3, seed=0).v("loss"), rtol=1e-4)
+
+
+@pytest.mark.parametrize("drop_remainder", [False, True])
+def test_tf_data_gives_its_own_batches_and_shuffles_anew(drop_remainder):
+    import tensorflow as tf
+
+    items = tf.data.Dataset.from_tensor_slices(({"x": X, "word": Y.astype(str), "flag": Y > 0}, Y))
+    source = items.batch(3, drop_remainder)
+    found = [tuple(batch.data) for batch in Dataset.from_batches(source, "y").gen_batch()]
+    assert_same(found, [(y, *inputs.values()) for inputs, y in source.as_numpy_iterator()])
+    shuffled = Dataset.from_batches(items.shuffle(300).batch(7), "y")
+    first, second = (shuffled.p.collect(B.y) for _ in range(2))
+    assert sorted(first) == sorted(Y)
+    assert first.tolist() != second.tolist()
+    padded = tf.data.Dataset.range(4).map(tf.range).padded_batch(2)
+    assert [batch.x.shape for batch in Dataset.from_batches(padded, "x").gen_batch()] == [(2, 1), (2, 3)]
 
 
 def test_a_data_loader_gives_its_length():
@@ -185,8 +203,8 @@ def test_an_endless_stream_and_a_model_that_reads_its_first_batch():
 
 
 def test_the_fingerprint_follows_the_source():
-    def digest(size):
-        return fingerprint(Dataset.from_batches(lambda: batches(size)))
+    def digest(source):
+        return fingerprint(dataset_content(Dataset.from_batches(source)))
 
-    assert digest(4) == digest(4) != digest(5)
-    assert fingerprint(Dataset.from_batches(batches())) != fingerprint(Dataset.from_batches(batches()))
+    assert digest(partial(batches, 4)) == digest(partial(batches, 4)) != digest(partial(batches, 5))
+    assert digest(batches()) != digest(batches())
