@@ -63,6 +63,7 @@ class WindowedColumn:
 class WindowedTable:
     """What a `SourceTable` knows of how its rows were read, for windows of them."""
 
+    #: Windows have no rows of their own for `dropna` to leave out.
     has_dropped_rows = False
 
     def __init__(self, table: SourceTable, columns: Mapping[str, WindowedColumn], first_rows: WindowedColumn) -> None:

@@ -153,6 +153,8 @@ def make_windows(
     dropna: Names | bool,
 ) -> WindowDataset:
     """See `Dataset.windows`. The `sizes` are its `length`, `horizon`, `stride` and `gap`."""
+    if isinstance(dataset, WindowDataset):  # whose split would not know which rows they share
+        raise TypeError("These items are windows already. Call `windows` on the dataset of rows.")
     length, horizon, stride = (read_count(sizes, name, least=1) for name in ("length", "horizon", "stride"))
     gap = read_count(sizes, "gap", least=0) or 0
     if length is None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import datetime
+import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -49,12 +51,7 @@ class Series:
         rows, group_starts = dataset.index.positions[order], np.flatnonzero(is_first)
         if time is None:
             return cls(rows, group_starts, group_starts, None)
-        times = _one_per_row(dataset, time, "time")[order]
-        if times.dtype.kind not in "Mmiuf":
-            raise TypeError(
-                f"Expected dates or numbers as `time`, found {times[0]!r}. "
-                "Read the column as dates, with from_table(date_format=...) or astype('datetime64[s]')."
-            )
+        times = _as_times(_one_per_row(dataset, time, "time")[order])
         is_break = _find_breaks(times, is_first)
         if is_break.any() and not breaks:
             row = int(is_break.argmax())
@@ -106,6 +103,20 @@ def _one_per_row(dataset: Dataset, labels: Labels, option: str) -> np.ndarray:
     return values
 
 
+def _as_times(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind in "Mmiuf":
+        return values
+    is_missing = are_missing(values)
+    for value in values[~is_missing].tolist():
+        if not isinstance(value, datetime.date):
+            raise TypeError(
+                f"Expected dates or numbers as `time`, found {value!r}. "
+                "Read the column as dates, with from_table(date_format=...) or astype('datetime64[s]')."
+            )
+    with warnings.catch_warnings(action="ignore"):  # that times with a zone become UTC
+        return np.where(is_missing, np.array(None), values).astype("datetime64[us]")
+
+
 def _find_breaks(times: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     """Whether each row has no time, or does not follow the last row of its group by the usual interval."""
     is_missing = are_missing(times)
@@ -113,8 +124,18 @@ def _find_breaks(times: np.ndarray, is_first: np.ndarray) -> np.ndarray:
     intervals = np.diff(counted if times.dtype.kind == "f" else counted.astype(np.int64))
     is_forward = (intervals > 0) & ~(is_first[1:] | is_missing[1:] | is_missing[:-1])
     usual = np.quantile(intervals[is_forward], 0.5, method="lower") if is_forward.any() else 0
-    is_regular = is_forward & (np.abs(intervals - usual) <= (_TOLERANCE * usual if times.dtype.kind == "f" else 0))
+    is_regular = is_forward & (np.abs(intervals - usual) <= _tolerance(usual, counted.dtype))
     return np.asarray(is_missing | ~(is_first | np.append(True, is_regular)))
+
+
+def _tolerance(usual: float, dtype: np.dtype[Any]) -> float:
+    """How far an interval may be from the usual one. Floats are rounded, and summer time adds or takes an hour."""
+    if dtype.kind == "f":
+        return _TOLERANCE * usual
+    if dtype.kind != "M" or np.datetime_data(dtype)[0] in ("Y", "M", "W", "D"):
+        return 0
+    hour = int(np.timedelta64(1, "h") // np.timedelta64(1, np.datetime_data(dtype)))
+    return hour if usual >= 23 * hour else 0
 
 
 def _as_months(times: np.ndarray, is_known: np.ndarray) -> np.ndarray:

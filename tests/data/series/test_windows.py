@@ -128,9 +128,19 @@ def test_calendar_steps_and_rounded_floats_are_regular(frequency):
         Dataset.from_arrays(time=np.delete(times, 7)).windows(3, time="time")
 
 
+@pytest.mark.parametrize("frequency", ["h", "D"])
+def test_times_with_a_zone_are_regular_across_summer_time(frequency):
+    times = pd.Series(pd.date_range("2024-03-30", periods=40, freq=frequency, tz="Europe/Oslo"))
+    assert len(Dataset.from_arrays(time=times).windows(3, time="time")) == 38
+    with pytest.raises(ValueError, match="rows may be missing"):
+        Dataset.from_table(times.drop(30).rename("time")).windows(3, time="time")
+
+
 def test_rows_that_are_known_not_to_follow_one_another_are_refused():
     with pytest.raises(ValueError, match="shuffled split"):
         Dataset.from_arrays(x=np.arange(50)).split().train.windows(3)
+    with pytest.raises(TypeError, match="windows already"):
+        Dataset.from_arrays(x=np.arange(50)).windows(3).windows(3)
     with pytest.raises(ValueError, match="has left out rows"):
         Dataset.from_table({"x": [1, None, 3, 4]}, dropna=True).windows(2)
     assert Dataset.from_table({"x": [None, 2, 3]}, dropna=True).windows(2).x.tolist() == [[2, 3]]
