@@ -134,7 +134,7 @@ def _tolerance(usual: float, dtype: np.dtype[Any]) -> float:
         return _TOLERANCE * usual
     if dtype.kind != "M" or np.datetime_data(dtype)[0] in ("Y", "M", "W", "D"):
         return 0
-    hour = int(np.timedelta64(1, "h") // np.timedelta64(1, np.datetime_data(dtype)))
+    hour = int(np.datetime64(1, "h").astype(dtype).astype(np.int64))
     return hour if usual >= 23 * hour else 0
 
 
