@@ -45,6 +45,7 @@ _STATELESS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 #: Where a Keras config has the names of layers, which Keras numbers through the whole process.
 _NAME_KEYS = ("name", "keras_history", "input_layers", "output_layers")
 MAX_STRINGS = 1000
+_BYTES_AT_ONCE = 2**24
 #: A file this new could change again within the resolution of its modification time.
 _RECENT_SECONDS = 2
 
@@ -150,6 +151,9 @@ def parts_of(value: Any) -> Any:
     if hasattr(kind, "to_numpy"):
         index = value.index if hasattr(kind, "iloc") else None
         return list(map(str, getattr(value, "columns", ()))), value.to_numpy(), index
+    if kind.__module__.partition(".")[0] in ("h5py", "zarr") and getattr(value, "shape", None):  # never read whole
+        rows = max(1, value.shape[0] * _BYTES_AT_ONCE // max(1, value.nbytes))
+        return [fingerprint(value[start : start + rows]) for start in range(0, value.shape[0], rows)]
     if hasattr(kind, "__array__"):
         with suppress(TypeError, RuntimeError):  # a tensor may refuse, and can still be pickled
             return np.asarray(value)

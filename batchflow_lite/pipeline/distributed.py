@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from batchflow_lite.data.schedule import Schedule
+from batchflow_lite.data.streams.dataset import StreamDataset
+from batchflow_lite.data.streams.iterator import needs_index
 from batchflow_lite.errors import WorkerError, import_extra
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.parallel import cluster, ray_internals
@@ -42,6 +44,8 @@ _RESULT, _ERROR = "result", "error"
 
 def run_replicated(state: State, options: Mapping[str, Any], replicas: int) -> None:
     """Train on the cluster, and leave `state` as a run here would."""
+    if isinstance(state.dataset, StreamDataset):
+        raise needs_index("`replicas`")
     schedule, models = Schedule.from_options(options, 1), trained_models(state)
     if not models or not all(isinstance(each, FusableModel) for each in models.values()):
         raise TypeError(

@@ -13,6 +13,7 @@ from batchflow_lite.data.actions import actions_of, family, is_action
 from batchflow_lite.data.batch import Batch, filled
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor, read_count
+from batchflow_lite.data.splits import refuse_missing_part
 from batchflow_lite.display.plots import plot_histories
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import B, Expression, F
@@ -172,6 +173,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
 
     def __lshift__(self, other: Dataset | Mapping[Any, Any]) -> Self:
         """Bind a dataset, or merge in a config."""
+        refuse_missing_part(other)
         bound = self._extend(Plan())
         if isinstance(other, Dataset):
             bound._dataset, bound._plan = other, bound._plan.for_class(other.batch_class)
@@ -183,7 +185,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
 
     __rshift__ = __rrshift__ = __rlshift__ = __lshift__
 
-    def fit(self, dataset: Dataset | None = None, batch_size: int = _FIT_BATCH_SIZE) -> Self:
+    def fit(self, dataset: Dataset | types.EllipsisType = ..., batch_size: int = _FIT_BATCH_SIZE) -> Self:
         """Learn the statistics of `encode`, `standardize`, `impute` and `transform` from one dataset alone.
 
         Args:
@@ -193,11 +195,12 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         Returns:
             A new pipeline whose steps are fitted.
         """
-        dataset = self._dataset if dataset is None else dataset
-        if not isinstance(dataset, Dataset):
-            raise TypeError(f"Expected a Dataset to fit on, such as dataset.train, found {type(dataset).__name__}.")
-        plan = self._plan.for_class(dataset.batch_class)
-        return self._with_plan(fitting.fit(self, plan, self._config, dataset, batch_size))
+        refuse_missing_part(dataset)
+        data = self._dataset if dataset is ... else dataset
+        if not isinstance(data, Dataset):
+            raise TypeError(f"Expected a Dataset to fit on, such as dataset.train, found {type(data).__name__}.")
+        plan = self._plan.for_class(data.batch_class)
+        return self._with_plan(fitting.fit(self, plan, self._config, data, batch_size))
 
     def inverse(self) -> Self:
         """Undo the fitted steps, to get predictions in the original units or labels.

@@ -121,7 +121,7 @@ class State:
         steps = itertools.takewhile(lambda step: not any(each.uses_model for each in step.walk()), self.plan.steps)
         scratch = State(self.pipeline, self.plan, self.dataset, self.config.copy())
         bound = bind_all(tuple(steps), BindContext(scratch, self.batch_class, run, self.dataset.index))
-        positions = self.dataset.index.positions[: max(run.batch_sizes, default=1)]
+        positions = self.dataset._first_items(max(run.batch_sizes, default=1))
         return run_all(bound, batch_factory(self.dataset, self.batch_class, run)(positions, run.first_batch))
 
     def attach_single_batch(self, batch: Batch) -> Batch:

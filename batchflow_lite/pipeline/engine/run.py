@@ -13,6 +13,8 @@ from batchflow_lite.data.actions import warn_if_redefined
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.batch_factory import batch_factory
 from batchflow_lite.data.schedule import BatchIterator, Schedule, read_count
+from batchflow_lite.data.streams.dataset import StreamDataset
+from batchflow_lite.data.streams.iterator import StreamIterator
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import SkipBatchException, StopPipeline
 from batchflow_lite.models.base import FusableModel
@@ -57,10 +59,13 @@ class Run:
         if dataset is None:
             raise ValueError("This pipeline has no dataset. Bind one with `dataset >> pipeline`.")
         warn_if_redefined(dataset.batch_class)
-        schedule = Schedule.from_options(options, default_epochs)
         depth, target = _read_prefetch(options)
         cursor = replace(state.cursor) if continues else state.cursor.next_run()
-        iterator = BatchIterator(dataset.index.positions, schedule, cursor)
+        if isinstance(dataset, StreamDataset):
+            iterator: BatchIterator = StreamIterator(dataset._stream, options, default_epochs, cursor)
+        else:
+            iterator = BatchIterator(dataset.index.positions, Schedule.from_options(options, default_epochs), cursor)
+        schedule = iterator.schedule
         state.run = _run_context(state, iterator)  # a model's config may read the run's length
         if schedule.seed is not None:
             state.models.seed(schedule.seed)

@@ -12,6 +12,7 @@ import numpy as np
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.schedule import Cursor
+from batchflow_lite.data.splits import refuse_missing_part
 from batchflow_lite.expressions import B, Expression, Resource
 from batchflow_lite.models.base import SAMPLE_WEIGHTS, FusableModel, group, name_feeds
 from batchflow_lite.pipeline.core import BasePipeline, BindContext, BoundStep, Callback, State, Step, state_of
@@ -226,6 +227,7 @@ def _training_step(state: State, name: str) -> ModelStep:
 
 def _own_state(state: State, source: Any) -> State:
     """A state of our own for the other pipeline, so that the user's is untouched."""
+    refuse_missing_part(source)
     pipeline = source.p if isinstance(source, Dataset) else source
     if not isinstance(pipeline, BasePipeline) or (other := state_of(pipeline)).dataset is None:
         raise TypeError("Expected a pipeline with a dataset to validate on, such as `dataset.validation >> template`.")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.data.streams.dataset import StreamDataset
 from batchflow_lite.display.html import Table, card, counted
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.pipeline.core import State
@@ -25,7 +27,7 @@ def show_pipeline(state: State, last_run: BoundPlan | None) -> str:
     models = [
         (name, repr(each), _size_of(state.models.held.get(name))) for name, each in state.models.declarations.items()
     ]
-    summary = "with no dataset" if state.dataset is None else f"on {counted(len(state.dataset))}"
+    summary = "with no dataset" if state.dataset is None else f"on {_extent(state.dataset)}"
     summary += f"; {counted(state.cursor.batch, 'batch', 'batches')} run" if state.has_started else "; not run yet"
     return card(
         "Pipeline",
@@ -40,3 +42,7 @@ def show_pipeline(state: State, last_run: BoundPlan | None) -> str:
 def _size_of(model: Any) -> str:
     count = model.count_weights() if isinstance(model, FusableModel) else None
     return "" if count is None else f"{count:,} weights"
+
+
+def _extent(dataset: Dataset) -> str:
+    return "a stream" if isinstance(dataset, StreamDataset) else counted(len(dataset))

@@ -10,6 +10,7 @@ import numpy as np
 from batchflow_lite.data.batch import Batch, index_of, positions_in
 from batchflow_lite.data.batch_factory import snapshot
 from batchflow_lite.data.index import DatasetIndex
+from batchflow_lite.data.streams.dataset import StreamIndex
 from batchflow_lite.expressions.tree import Expression, describe
 from batchflow_lite.models.base import group
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Step
@@ -39,6 +40,8 @@ class Collect(Step):
         """What was collected, in the order of `index`."""
         if not self._batches:
             return np.empty(0)
+        if isinstance(index, StreamIndex):
+            return join_batches([values for _, values in self._batches])
         place_of = np.empty(len(index.root), np.intp)
         place_of[index.positions] = np.arange(len(index))
         places = np.concatenate(
