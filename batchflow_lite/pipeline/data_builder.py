@@ -14,12 +14,15 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Expression
 from batchflow_lite.pipeline.builder import Builder
 from batchflow_lite.pipeline.compat import Method, transform_arguments, translated
-from batchflow_lite.pipeline.core import BasePipeline, Step
+from batchflow_lite.pipeline.core import BasePipeline, Plan, Step
+from batchflow_lite.pipeline.engine import fitting
 from batchflow_lite.pipeline.steps.actions import Action, is_any_action
-from batchflow_lite.pipeline.steps.columns import FittedStep, Stack
+from batchflow_lite.pipeline.steps.columns import CalendarFeatures, FittedStep
 from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
 from batchflow_lite.pipeline.steps.dump import Dump
+from batchflow_lite.pipeline.steps.stacking import Stack
 from batchflow_lite.pipeline.types import Count, Data, Function, Name, Names, Path, Value
+from batchflow_lite.tables.dates import CALENDAR_FEATURES
 
 Source = Value[BasePipeline | Dataset]
 
@@ -52,6 +55,8 @@ def _unless_an_action(method: Method) -> Method:
 
 class DataBuilder(Builder):
     """Steps for columns, files and several pipelines."""
+
+    _plan: Plan
 
     @abstractmethod
     def _batch_class(self) -> type[Batch] | None:
@@ -143,6 +148,8 @@ class DataBuilder(Builder):
     def stack(self, src: Names, dst: str = "features") -> Self:
         """Put columns of numbers side by side, in one float32 matrix.
 
+        Windows give the shape (items, steps, columns), in which a column with no time axis is repeated at each step.
+
         Args:
             src: A component, or a list of them.
             dst: The component for the matrix.
@@ -151,6 +158,44 @@ class DataBuilder(Builder):
             A new pipeline with the step.
         """
         return self._add(Stack(_names(src), dst))
+
+    @_unless_an_action
+    def calendar_features(
+        self, src: Names, features: Names = ("month", "day_of_week", "hour"), *, cyclical: bool = False
+    ) -> Self:
+        """Make numbers of a date. The `'hour'` of `date` goes in the component `date_hour`, and so on.
+
+        Args:
+            src: A component of dates, or a list of them.
+            features: Any of `'year'`, `'quarter'`, `'month'`, `'day'`, `'day_of_year'`, `'day_of_week'`, `'hour'` and
+                `'minute'`. They are numbered as in pandas, so January is 1 and Monday is 0.
+            cyclical: Give each feature but the year as a sine and a cosine, so that December lies next to January.
+
+        Returns:
+            A new pipeline with the step.
+
+        Examples:
+            >>> Pipeline().calendar_features("date", "day_of_week")(date="2024-12-31").date_day_of_week
+            array([1.])
+        """
+        check_names("calendar feature", _names(features), CALENDAR_FEATURES)
+        return self._add(CalendarFeatures(_names(src), _names(features), cyclical))
+
+    def get_statistics(self, name: str) -> dict[str, Any]:
+        """Read what the fitted steps have learnt about a column.
+
+        Args:
+            name: The `src` or the `dst` of a fitted step.
+
+        Returns:
+            A dict with the `mean` and `scale` of `standardize`, the `categories` of `encode`, the `fill_value` of
+            `impute`, the `transformer` of `transform`, and the `vocabulary` of `tokenize`.
+
+        Examples:
+            >>> Pipeline().encode("colour").fit(Dataset.from_arrays(colour=["red", "blue"])).get_statistics("colour")
+            {'categories': ['blue', 'red']}
+        """
+        return fitting.statistics(self._plan, name)
 
     @_unless_an_action
     def dump(self, dst: Path, fmt: str | None = None, components: Names | None = None, **options: Data) -> Self:

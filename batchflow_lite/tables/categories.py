@@ -119,6 +119,9 @@ class Encoding:
 
         return decode
 
+    def statistics(self) -> dict[str, Any]:
+        return {"categories": [*self.labels, *[None] * self.has_pool]}
+
 
 class _Numbering(dict[Any, int]):
     """The number of each spelling that has been met, so that each is normalized once."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from batchflow_lite.errors import import_extra
+from batchflow_lite.errors import ItemError, import_extra
 from batchflow_lite.tables.categories import CategoryCounter, Encoding
 from batchflow_lite.tables.values import are_missing, as_numbers, missing_error
 
@@ -24,6 +25,7 @@ class Fitted(Protocol):
 
     def forward(self, name: str) -> Function: ...
     def backward(self, name: str) -> Function: ...
+    def statistics(self) -> dict[str, Any]: ...
 
 
 class Learner(Protocol):
@@ -88,6 +90,9 @@ class Scaling:
     def backward(self, name: str) -> Function:
         return lambda values: _in_shape(values, self.mean.shape, name) * self.spread + self.mean
 
+    def statistics(self) -> dict[str, Any]:
+        return {"mean": np.asarray(self.mean)[()], "scale": np.asarray(self.spread)[()]}
+
 
 class ScalingLearner(_Moments):
     def result(self) -> Scaling:
@@ -116,6 +121,9 @@ class Filling:
 
     def backward(self, name: str) -> Function:
         return lambda values: values
+
+    def statistics(self) -> dict[str, Any]:
+        return {"fill_value": self.value[()] if isinstance(self.value, np.ndarray) else self.value}
 
 
 class FillingLearner:
@@ -179,6 +187,9 @@ class Transformation:
             _dense(self.transformer.inverse_transform(_as_input(self.transformer, values))), self.row_shape, name
         )
 
+    def statistics(self) -> dict[str, Any]:
+        return {"transformer": self.transformer}
+
 
 class TransformationLearner:
     """Streams through `partial_fit` where there is one, and otherwise gathers the column for `fit`."""
@@ -199,6 +210,48 @@ class TransformationLearner:
     def result(self) -> Transformation:
         getattr(self._transformer, "partial_fit", self._transformer.fit)(np.concatenate(self._kept))
         return Transformation(self._transformer, self._row_shape, self._kept[0].dtype.kind in "fiub")
+
+
+@dataclass(frozen=True)
+class PerTimeStep:
+    """What was learnt from a column with a time axis. It treats every time step of every item as a row."""
+
+    fitted: Fitted
+
+    def forward(self, name: str) -> Function:
+        return functools.partial(per_time_step, self.fitted.forward(name), name)
+
+    def backward(self, name: str) -> Function:
+        restore = functools.partial(per_time_step, self.fitted.backward(name), name)
+        return lambda values: restore(values[:, None] if values.ndim == 1 else values)  # a forecast of one step
+
+    def statistics(self) -> dict[str, Any]:
+        return self.fitted.statistics()
+
+
+def per_time_step(function: Callable[[np.ndarray], Any], name: str, values: np.ndarray) -> Any:
+    """Call a function of rows on values of shape (items, steps, ...)."""
+    if values.ndim < 2:
+        raise ValueError(
+            f"Expected the shape (items, steps) for {name!r}, as when it was fitted, found {values.shape}. "
+            "Give a single window as values[None]."
+        )
+    items, steps, *row_shape = values.shape
+    try:
+        result = function(values.reshape(items * steps, *row_shape))
+    except ItemError as error:
+        error.row //= steps
+        raise
+    return None if result is None else result.reshape(items, steps, *result.shape[1:])
+
+
+def row_shape_after(fitted: Fitted, before: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a row that a step gives. `before` is that of its source, and stands for what it does not record."""
+    if isinstance(fitted, PerTimeStep):
+        return row_shape_after(fitted.fitted, before)
+    if isinstance(fitted, Encoding):
+        return (len(fitted.labels) + fitted.has_pool,) if fitted.one_hot else ()
+    return np.shape(fitted.mean) if isinstance(fitted, Scaling) else before
 
 
 LEARNERS: Mapping[str, Callable[..., Learner]] = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,19 @@ def as_matrix(columns: dict[str, np.ndarray], dtype: Any) -> np.ndarray:
         numbers = values if values.dtype.kind in "fiub" else as_numbers(values, name)
         parts.append(numbers if numbers.ndim == 2 else numbers.reshape(len(numbers), -1))
     return np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
+
+
+def as_sequences(columns: dict[str, np.ndarray], timed: Collection[str], dtype: Any) -> np.ndarray:
+    """As `as_matrix` at each time step of the `timed` columns. The others are repeated at every step."""
+    lengths = {name: columns[name].shape[1] for name in timed}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"Columns side by side must have as many time steps, but these have {lengths}.")
+    parts, steps = [], max(lengths.values())
+    for name, values in columns.items():
+        numbers = as_numbers(values, name)
+        numbers = numbers if name in timed else np.repeat(numbers[:, None], steps, 1)
+        parts.append(numbers.reshape(len(numbers), steps, math.prod(numbers.shape[2:])))
+    return np.concatenate(parts, axis=2, dtype=dtype, casting="unsafe")
 
 
 def missing_error(name: str, value: Any, row: int) -> ItemError:

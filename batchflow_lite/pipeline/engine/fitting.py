@@ -1,20 +1,24 @@
-"""`Pipeline.fit` and `Pipeline.inverse`."""
+"""`Pipeline.fit`, `Pipeline.inverse` and `Pipeline.get_statistics`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import copy
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
+from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Effects, Resource
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Plan, State, Step
 from batchflow_lite.pipeline.engine.run import Run
-from batchflow_lite.pipeline.steps.column_readers import read_columns
-from batchflow_lite.pipeline.steps.columns import FittedStep, Stack, with_formats
+from batchflow_lite.pipeline.steps.column_readers import read_column, read_columns, time_axis_test, time_steps_of
+from batchflow_lite.pipeline.steps.columns import CalendarFeatures, ColumnStep, FittedStep, with_formats
 from batchflow_lite.pipeline.steps.models import training_steps
-from batchflow_lite.tables.transforms import LEARNERS, Learner
+from batchflow_lite.pipeline.steps.stacking import Stack, Unstack
+from batchflow_lite.tables.transforms import LEARNERS, Learner, PerTimeStep, per_time_step, row_shape_after
 
 
 def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size: int) -> Plan:
@@ -26,10 +30,7 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
         )
     if any(step.is_inverse or step not in plan.steps for step in every):
         raise TypeError("Fit the steps before you invert them, or put them under `*` or `@`.")
-    steps, start = (
-        [replace(each, formats=None) if isinstance(each, FittedStep | Stack) else each for each in plan.steps],
-        0,
-    )
+    steps, start = [each.for_dataset(None) if isinstance(each, ColumnStep) else each for each in plan.steps], 0
     while (start := next((n for n in range(start, len(steps)) if isinstance(steps[n], FittedStep)), -1)) >= 0:
         earlier = Plan(
             plan.declarations, steps=tuple(steps[:start]), namespaces=plan.namespaces, batch_classes=plan.batch_classes
@@ -43,7 +44,7 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
         Run(state, (*earlier.steps, *learners), {"batch_size": batch_size, "seed": 0}).complete()
         for each in learners:
             try:
-                steps[start] = replace(each.step, fitted=tuple(learner.result() for learner in each.learners))
+                steps[start] = each.result()
             except Exception as error:
                 each.step.annotate_error(error)
                 raise
@@ -52,12 +53,41 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
 
 
 def invert(plan: Plan) -> Plan:
-    """The fitted steps, undone in reverse order."""
-    others = [step for step in plan.steps if not isinstance(step, FittedStep)]
+    """The fitted steps and `stack`, undone in reverse order."""
+    others = [step for step in plan.steps if not isinstance(step, ColumnStep | Unstack)]
     if others or not plan.steps:
         found = f"{others[0]!r} has none" if others else "this pipeline has no steps"
-        raise TypeError(f"Only encode, standardize, impute and transform have an inverse, and {found}.")
-    return Plan(steps=tuple(step.inverse() for step in reversed(plan.steps) if isinstance(step, FittedStep)))
+        raise TypeError(f"Only the fitted steps and `stack` have an inverse, and {found}.")
+    undone: list[Step] = []
+    row_shapes: dict[str, tuple[int, ...]] = {}
+    for step in plan.steps:  # the other steps for columns leave nothing to undo
+        if isinstance(step, FittedStep):
+            undone.append(step.inverse())
+            for (sources, destinations), fitted in zip(step.links, step.learnt(), strict=True):
+                row_shapes |= dict.fromkeys(destinations, row_shape_after(fitted, row_shapes.get(sources[0], ())))
+        elif isinstance(step, CalendarFeatures):
+            row_shapes |= step.row_shapes
+        elif isinstance(step, Stack):
+            shapes = tuple(row_shapes.get(name, ()) for name in step.sources)
+            undone.append(Unstack(step, shapes, origin=step.origin))
+            row_shapes[step.destination] = (sum(map(math.prod, shapes)),)
+        elif isinstance(step, Unstack):
+            undone.append(step.stack)
+    return Plan(steps=tuple(reversed(undone)))
+
+
+def statistics(plan: Plan, name: str) -> dict[str, Any]:
+    """A copy of what the steps that read or write a component have learnt."""
+    steps = [step for step in plan.walk() if isinstance(step, FittedStep)]
+    links = [pair for step in steps for pair in zip(step.links, step.learnt(), strict=True)]
+    check_names("fitted column", [name], {each for link, _ in links for names in link for each in names})
+    found: dict[str, Any] = {}
+    # A step's inverse holds the same object as the step.
+    for fitted in {id(fitted): fitted for link, fitted in links if any(name in names for names in link)}.values():
+        if repeated := found.keys() & (own := fitted.statistics()):
+            raise ValueError(f"Several steps have learnt the {min(repeated)} of {name!r}. Name the `dst` of one.")
+        found |= own
+    return copy.deepcopy(found)
 
 
 def _independent(steps: list[Step]) -> list[FittedStep]:
@@ -80,14 +110,29 @@ def _learners(step: FittedStep, state: State) -> list[Learner]:
 class _Learn(Step):
     step: FittedStep
     learners: list[Learner]
+    #: For each learner, whether its columns have a time axis.
+    over_time: dict[int, bool] = field(default_factory=dict)
 
     def bind(self, context: BindContext) -> BoundStep:
+        has_time_axis = time_axis_test(time_steps_of(context.run.dataset), context)
+
         def learn(batch: Batch) -> Batch:
-            for (sources, _), learner in zip(self.step.links, self.learners, strict=True):
-                learner.add(read_columns(batch, sources))
+            for number, ((sources, _), learner) in enumerate(zip(self.step.links, self.learners, strict=True)):
+                if number not in self.over_time:
+                    self.over_time[number] = all(has_time_axis(name, read_column(batch, name)) for name in sources)
+                values = read_columns(batch, sources, over_time=self.over_time[number])
+                if self.over_time[number]:
+                    per_time_step(learner.add, ", ".join(sources), values)
+                else:
+                    learner.add(values)
             return batch
 
         return BoundStep(self, learn, Effects(reads={(Resource.BATCH, None)}))
+
+    def result(self) -> FittedStep:
+        learnt = (learner.result() for learner in self.learners)
+        fitted = tuple(PerTimeStep(each) if self.over_time.get(n) else each for n, each in enumerate(learnt))
+        return replace(self.step, fitted=fitted)
 
     def __repr__(self) -> str:
         return repr(self.step)

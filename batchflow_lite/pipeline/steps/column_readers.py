@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from batchflow_lite.data.sources import Column
 from batchflow_lite.errors import UnknownNameError, check_names, import_extra, nearest
 from batchflow_lite.pipeline.core import BindContext
 from batchflow_lite.tables.options import ColumnFormat
-from batchflow_lite.tables.values import as_matrix
+from batchflow_lite.tables.values import as_matrix, as_sequences
 
 Names = tuple[str, ...]
 ColumnReader = Callable[[Batch, str], np.ndarray]
@@ -36,14 +36,28 @@ def read_column(batch: Batch, name: str) -> np.ndarray:
     return np.asarray(values)
 
 
-def read_columns(batch: Batch, names: Names, read: ColumnReader = read_column) -> np.ndarray:
-    """One column as it is, or several as a matrix."""
+def read_columns(batch: Batch, names: Names, read: ColumnReader = read_column, over_time: bool = False) -> np.ndarray:
+    """One column as it is, or several as a matrix, which with `over_time` has a row for each item and time step."""
     if len(names) == 1:
         return read(batch, names[0])
     columns = {name: read(batch, name) for name in names}
     if all(each.dtype.kind in "fiub" for each in columns.values()):
-        return as_matrix(columns, float)
-    return np.column_stack([each.astype(object) for each in columns.values()])
+        is_timed = over_time and all(each.ndim > 1 for each in columns.values())
+        return as_sequences(columns, names, float) if is_timed else as_matrix(columns, float)
+    return (np.dstack if over_time else np.column_stack)([each.astype(object) for each in columns.values()])
+
+
+def time_steps_of(dataset: Dataset | None) -> Mapping[str, int]:
+    return {} if dataset is None else dataset.time_steps
+
+
+def time_axis_test(time_steps: Mapping[str, int], context: BindContext) -> Callable[[str, np.ndarray], bool]:
+    """Tells whether a component's second axis is time.
+
+    The dataset and the earlier steps say so for theirs. One that users' code made has it if it is as long as a window.
+    """
+    known, lengths = dict.fromkeys(time_steps, True) | context.time_axes, set(time_steps.values())
+    return lambda name, values: values.ndim > 1 and known.get(name, values.shape[1] in lengths)
 
 
 def column_reader(formats: Formats | None, context: BindContext) -> tuple[ColumnReader, bool]:
@@ -98,4 +112,5 @@ def _read_parsed(read: Callable[[Batch], np.ndarray], form: ColumnFormat, batch:
     if form.kind == "f" and form.decimal == "." and not form.missing:
         with suppress(TypeError, ValueError):  # Python reads these as the file did, and needs no Arrow
             return values.astype(float)
-    return import_extra("batchflow_lite.tables.cells", "tables").parse_as(values, form)  # type: ignore[no-any-return]
+    parsed: np.ndarray = import_extra("batchflow_lite.tables.cells", "tables").parse_as(values.ravel(), form)
+    return parsed.reshape(values.shape)

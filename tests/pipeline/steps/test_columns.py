@@ -74,8 +74,8 @@ def test_inverse_gives_the_original_units_and_labels():
     assert (batch.kind.tolist(), batch.year.tolist()) == (FRAME.kind.tolist(), FRAME.year.tolist())
     assert batch.miles == pytest.approx(FRAME.miles.to_numpy(), rel=1e-12)
     assert fitted.inverse()(a=a[:1], b=[[0, 0, 9, 0, 0]], d=d[:1]).year == 2017
-    with pytest.raises(TypeError, match=r"stack\(.*has none"):
-        fitted.stack("a").inverse()
+    with pytest.raises(TypeError, match=r"print\(.*has none"):
+        fitted.print("a").inverse()
 
 
 def test_categories_ignore_spaces_case_and_unicode_form():
