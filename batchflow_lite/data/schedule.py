@@ -10,13 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.rng import as_seed, fresh_seed, read_shuffle, stream
+from batchflow_lite.rng import as_seed, digest, fresh_seed, read_shuffle, stream
 
 #: In the order in which BatchFlow takes them by position.
-SCHEDULE_OPTIONS = ("batch_size", "shuffle", "n_iters", "n_epochs", "drop_last", "seed", "replace")
+SCHEDULE_OPTIONS = (
+    "batch_size",
+    "shuffle",
+    "n_iters",
+    "n_epochs",
+    "drop_last",
+    "seed",
+    "replace",
+    "bucket_by",
+    "weights",
+)
+#: Items are sorted by length within so many batches. More would pad less, and vary less from epoch to epoch.
+_POOL_BATCHES = 50
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schedule:
     """How a run walks through a dataset."""
 
@@ -27,6 +39,15 @@ class Schedule:
     n_iters: int | None
     drop_last: bool
     replace: bool
+    #: For each item, the length by which it is put in a batch, and the weight by which it is drawn.
+    lengths: np.ndarray | None = None
+    weights: np.ndarray | None = None
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Those of the lengths and the weights that it has, by the names of their options."""
+        arrays = {"bucket_by": self.lengths, "weights": self.weights}
+        return {name: digest(each.astype("<f8"))[:12] for name, each in arrays.items() if each is not None}
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], default_epochs: int | None) -> Schedule:
@@ -179,11 +200,28 @@ class BatchIterator:
             cursor.offset = 0
 
     def _arrange(self) -> np.ndarray:
-        self._order_epoch = self.cursor.epoch
-        if self.schedule.replace or self.schedule.shuffle:
-            random = stream(self.cursor.seed, "order", self.cursor.epoch)
-            if self.schedule.replace:
-                self._order = random.choice(self._positions, self._epoch_rows)
-            else:
-                self._order = random.permutation(self._positions)
+        schedule, self._order_epoch = self.schedule, self.cursor.epoch
+        is_random = schedule.replace or schedule.shuffle
+        random = stream(self.cursor.seed, "order", self.cursor.epoch) if is_random else None
+        if schedule.lengths is None:
+            self._order = self._draw(self._positions, random)
+        else:
+            items = self._draw(np.arange(len(self._positions)), random)
+            self._order = self._positions[_bucket(items, schedule.lengths, schedule.batch_size, random)]
         return self._order
+
+    def _draw(self, items: np.ndarray, random: np.random.Generator | None) -> np.ndarray:
+        if random is None:
+            return items
+        if not self.schedule.replace:
+            return random.permutation(items)
+        weights = self.schedule.weights
+        return random.choice(items, self._epoch_rows, p=None if weights is None else weights / weights.sum())
+
+
+def _bucket(items: np.ndarray, lengths: np.ndarray, batch_size: int, random: np.random.Generator | None) -> np.ndarray:
+    """The items in an order whose batches have like lengths. Those of a short last batch stay as they were drawn."""
+    whole, rest = np.split(items, [len(items) - len(items) % batch_size])
+    pool = len(items) if random is None else batch_size * _POOL_BATCHES
+    batches = whole[np.lexsort((lengths[whole], np.arange(len(whole)) // pool))].reshape(-1, batch_size)
+    return np.append(batches if random is None else random.permutation(batches), rest)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import os
 from abc import abstractmethod
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, Self, cast
 
 from batchflow_lite.data.actions import is_action
@@ -20,9 +23,12 @@ from batchflow_lite.pipeline.steps.actions import Action, is_any_action
 from batchflow_lite.pipeline.steps.columns import CalendarFeatures, FittedStep
 from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
 from batchflow_lite.pipeline.steps.dump import Dump
+from batchflow_lite.pipeline.steps.padding import PadSequences
 from batchflow_lite.pipeline.steps.stacking import Stack
 from batchflow_lite.pipeline.types import Count, Data, Function, Name, Names, Path, Value
 from batchflow_lite.tables.dates import CALENDAR_FEATURES
+from batchflow_lite.text.padding import Side
+from batchflow_lite.text.tokenization import Tokenization
 
 Source = Value[BasePipeline | Dataset]
 
@@ -181,6 +187,90 @@ class DataBuilder(Builder):
         check_names("calendar feature", _names(features), CALENDAR_FEATURES)
         return self._add(CalendarFeatures(_names(src), _names(features), cyclical))
 
+    @_unless_an_action
+    def tokenize(
+        self,
+        src: Names,
+        method: Value[str] = "word",
+        *,
+        vocabulary_size: Value[int] = 20_000,
+        min_count: Value[int] = 1,
+        lowercase: Value[bool] = True,
+        pretrained: str | os.PathLike[str] | None = None,
+        dst: Names | None = None,
+    ) -> Self:
+        """Turn each text into an array of token ids. In a vocabulary that is learnt, 0 is padding and 1 is unknown.
+
+        Args:
+            src: A component, or a list of them. Each gets a vocabulary of its own.
+            method: `'word'`, `'character'` or `'subword'`.
+            vocabulary_size: The most tokens to keep, with the two reserved ones. Every id is below it.
+            min_count: Leave out the tokens that occur less often.
+            lowercase: Ignore letter case.
+            pretrained: A tokenizer to use as it is, in place of the options above: a `tokenizer.json`, its folder,
+                or the name of a model on the Hugging Face Hub.
+            dst: As many other components for the results. By default they replace their sources.
+
+        Returns:
+            A new pipeline with the step. Unless it is pretrained, it must be fitted, with `fit`.
+
+        Examples:
+            >>> words = Pipeline().tokenize("text", dst="ids").fit(Dataset.from_arrays(text=["to be or not to be"]))
+            >>> words(text="To be happy").ids[0].tolist()
+            [3, 2, 1]
+        """
+        links = _each_alone(src, dst)
+        options = {"method": method, "vocabulary_size": vocabulary_size, "min_count": min_count, "lowercase": lowercase}
+        if pretrained is None:
+            return self._add(FittedStep("tokenize", links, options))
+        defaults = inspect.signature(DataBuilder.tokenize).parameters
+        for name, value in options.items():
+            if isinstance(value, Expression) or value != defaults[name].default:
+                raise TypeError(f"A pretrained tokenizer is used as it is, so it takes no `{name}`.")
+        fitted = (Tokenization.from_pretrained(pretrained),) * len(links)
+        # Its folder may be private, and the step's options are saved.
+        return self._add(FittedStep("tokenize", links, {"pretrained": PurePath(pretrained).name}, fitted))
+
+    @_unless_an_action
+    def pad_sequences(
+        self,
+        src: Names,
+        maxlen: Count = None,
+        *,
+        minlen: Value[int] = 8,
+        padding: Value[Side] = "post",
+        truncating: Value[Side] = "post",
+        value: Value[float] | None = None,
+        mask: Names | None = None,
+        dst: Names | None = None,
+    ) -> Self:
+        """Pad a batch's sequences to one length: `minlen`, doubled until the longest of them fits.
+
+        Args:
+            src: A component with a sequence of numbers or of vectors for each item, or a list of them.
+            maxlen: The greatest length. Longer sequences are cut.
+            minlen: The least length. If it equals `maxlen`, every batch has that length.
+            padding: `'post'` to pad at the end, or `'pre'` at the start.
+            truncating: `'post'` to cut off the end, or `'pre'` the start.
+            value: What to pad with. By default it is 0, or the padding token of a pretrained tokenizer.
+            mask: As many components for the masks, which are false where there is padding.
+            dst: As many other components for the results. By default they replace their sources.
+
+        Returns:
+            A new pipeline with the step.
+
+        Examples:
+            >>> Pipeline().pad_sequences("ids", maxlen=3)(ids=[[5], [6, 7, 8, 9]]).ids.tolist()
+            [[5, 0, 0], [6, 7, 8]]
+        """
+        sources = _names(src)
+        destinations, masks = (
+            _one_for_each(sources, dst or sources, "dst"),
+            _one_for_each(sources, mask, "mask") if mask else (),
+        )
+        options = {"maxlen": maxlen, "minlen": minlen, "padding": padding, "truncating": truncating, "value": value}
+        return self._add(PadSequences(sources, destinations, masks, options))
+
     def get_statistics(self, name: str) -> dict[str, Any]:
         """Read what the fitted steps have learnt about a column.
 
@@ -278,8 +368,14 @@ def _names(columns: Any) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
+def _one_for_each(sources: tuple[str, ...], given: Names, option: str) -> tuple[str, ...]:
+    if len(names := _names(given)) != len(sources):
+        advice = "To join columns, use `stack`."
+        raise ValueError(f"Expected a `{option}` for each of {list(sources)}, found {given!r}. {advice}")
+    return names
+
+
 def _each_alone(src: Names, dst: Names | None) -> tuple[Any, ...]:
-    sources, destinations = _names(src), _names(src if dst is None else dst)
-    if len(sources) != len(destinations):
-        raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}. To join columns, use `stack`.")
+    sources = _names(src)
+    destinations = _one_for_each(sources, sources if dst is None else dst, "dst")
     return tuple(((source,), (destination,)) for source, destination in zip(sources, destinations, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import tempfile
 import zipfile
@@ -20,7 +21,11 @@ from batchflow_lite.storage.idx import read_idx
 from batchflow_lite.storage.pickles import read_plain_pickle
 from batchflow_lite.tables.options import ReadOptions
 from batchflow_lite.tables.values import are_missing
+from batchflow_lite.text.padding import Side
+from batchflow_lite.text.symbols import SymbolSource, read_symbols
 
+MAX_SEQ_LEN = 100_000
+_SIDES: dict[str, Side] = {"right": "post", "left": "pre"}
 _PACKAGING = ("path", "url", "checksum", "sha256")
 _CIFAR_PARTS = {**{str(number): f"data_batch_{number}" for number in range(1, 6)}, "test": "test_batch"}
 #: Kur subtracts each file's own mean, so an item's result depends on the others. These are the training sets'.
@@ -182,6 +187,25 @@ def _jsonl(args: Node) -> tuple[list[Package], Callable[..., Any]]:
     return [Package.of(args.get("source"))], lambda path: open_table(path, options).columns
 
 
+def _text(args: Node) -> tuple[list[Package], Callable[..., Any]]:
+    args = args.with_keys("path", "seq_len", "vocabs", "padding", "pad_with")
+    vocabularies, sources = args.get("vocabs").entries(), []
+    if not vocabularies:
+        raise args.get("vocabs").expected("a list of symbols for each source")
+    length = args.get("seq_len").integer(maximum=MAX_SEQ_LEN)
+    for name, listed in vocabularies.items():
+        symbols = [str(each.plain()) for each in listed.items()]
+        if not symbols or len(set(symbols)) < len(symbols):
+            raise listed.expected("a list of different symbols")
+        vocabulary = {symbol: number for number, symbol in enumerate(symbols)}
+        side, filler = (args.get(key).with_keys(*vocabularies).get(name) for key in ("padding", "pad_with"))
+        pad_with = -1 if filler.value is None else vocabulary.get(str(filler.plain()))
+        if pad_with is None:
+            raise filler.expected(f"a symbol of the vocabulary of {name!r}")
+        sources.append(SymbolSource(name, vocabulary, length, _SIDES[side.choice(_SIDES, "right")], pad_with))
+    return [Package.of(args.get("path"))], functools.partial(read_symbols, sources)
+
+
 def _table_options(args: Node) -> dict[str, Any]:
     """Those of `Dataset.from_table`, which its errors name."""
     allowed = [name for name in ReadOptions.__annotations__ if name not in ("fmt", "cache")]
@@ -216,6 +240,7 @@ _SUPPLIERS: dict[str, Callable[[Node], tuple[list[Package], Callable[..., Any]]]
     "numpy_dict": lambda args: ([Package.of(args, "source")], _read_numpy_dict),
     "csv": _csv,
     "jsonl": _jsonl,
+    "text": _text,
     "mnist": _mnist,
     "cifar": _cifar,
 }

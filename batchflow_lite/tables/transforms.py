@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from batchflow_lite.errors import ItemError, import_extra
+from batchflow_lite.rows import Array, as_objects
 from batchflow_lite.tables.categories import CategoryCounter, Encoding
-from batchflow_lite.tables.values import are_missing, as_numbers, missing_error
+from batchflow_lite.tables.values import are_missing, as_numbers, flatten_sequences, is_ragged, missing_error
 
 Function = Callable[[np.ndarray], np.ndarray]
 
@@ -48,6 +49,8 @@ class _Moments:
 
     def add(self, values: np.ndarray) -> None:
         numbers = as_numbers(values, self._name)
+        if not len(numbers):
+            return
         if numbers.dtype.kind == "f":
             self._rounding = max(self._rounding, _ROUNDING_STEPS.get(numbers.itemsize, 0) * np.finfo(numbers.dtype).eps)
         numbers = numbers.astype(float)
@@ -223,26 +226,35 @@ class PerTimeStep:
 
     def backward(self, name: str) -> Function:
         restore = functools.partial(per_time_step, self.fitted.backward(name), name)
-        return lambda values: restore(values[:, None] if values.ndim == 1 else values)  # a forecast of one step
+        # A flat array of numbers is a forecast of one step.
+        return lambda values: restore(values[:, None] if values.ndim == 1 and not is_ragged(values) else values)
 
     def statistics(self) -> dict[str, Any]:
         return self.fitted.statistics()
 
 
 def per_time_step(function: Callable[[np.ndarray], Any], name: str, values: np.ndarray) -> Any:
-    """Call a function of rows on values of shape (items, steps, ...)."""
+    """Call a function of rows on values of shape (items, steps, ...), or on sequences of different lengths."""
+    if is_ragged(values):
+        rows, lengths = flatten_sequences(values, name)
+        result = _on_rows(function, rows, lengths)
+        return None if result is None else as_objects(np.split(result, np.cumsum(lengths[:-1])))
     if values.ndim < 2:
         raise ValueError(
             f"Expected the shape (items, steps) for {name!r}, as when it was fitted, found {values.shape}. "
             "Give a single window as values[None]."
         )
     items, steps, *row_shape = values.shape
-    try:
-        result = function(values.reshape(items * steps, *row_shape))
-    except ItemError as error:
-        error.row //= steps
-        raise
+    result = _on_rows(function, values.reshape(items * steps, *row_shape), [steps] * items)
     return None if result is None else result.reshape(items, steps, *result.shape[1:])
+
+
+def _on_rows(function: Callable[[np.ndarray], Any], rows: np.ndarray, lengths: Array) -> Any:
+    try:
+        return function(rows)
+    except ItemError as error:
+        error.row = int(np.searchsorted(np.cumsum(lengths), error.row, "right"))
+        raise
 
 
 def row_shape_after(fitted: Fitted, before: tuple[int, ...]) -> tuple[int, ...]:

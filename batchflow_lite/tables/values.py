@@ -79,6 +79,35 @@ def as_sequences(columns: dict[str, np.ndarray], timed: Collection[str], dtype: 
     return np.concatenate(parts, axis=2, dtype=dtype, casting="unsafe")
 
 
+def flatten_sequences(values: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps of all items end to end, and each item's length."""
+    if values.ndim > 1 and values.dtype.kind in "fiub":
+        items, steps, *step_shape = values.shape
+        return values.reshape(items * steps, *step_shape), np.full(items, steps)
+    sequences = values.tolist()
+    if set(map(type, sequences)) != {np.ndarray}:
+        sequences = [_as_sequence(each, name, row) for row, each in enumerate(sequences)]
+    lengths = np.fromiter(map(len, sequences), np.intp, len(sequences))
+    # An empty list has no type and no shape of its own, so it must not decide those of the others.
+    flat = np.concatenate(list(filter(len, sequences)) or sequences[:1] or [np.empty(0)])
+    if flat.dtype.kind not in "fiub":
+        raise TypeError(f"Expected sequences of numbers in {name!r}, found values such as {flat[:3].tolist()}.")
+    return flat, lengths
+
+
+def _as_sequence(item: Any, name: str, row: int) -> np.ndarray:
+    sequence = np.asarray([] if is_missing(item) else item)
+    if not sequence.ndim:
+        advice = f" Make ids of text with tokenize({name!r}) first." if isinstance(item, str) else ""
+        raise ItemError(f"has {item!r:.50} in {name!r}, which is not a sequence of numbers.{advice}", row)
+    return sequence
+
+
+def is_ragged(values: np.ndarray) -> bool:
+    """Whether it holds a sequence as an object for each item."""
+    return values.dtype == object and values.ndim == 1 and any(map(np.ndim, values))
+
+
 def missing_error(name: str, value: Any, row: int) -> ItemError:
     shown = "an infinite" if isinstance(value, float | np.floating) and math.isinf(value) else "a missing"
     advice = f"Fill it with impute({name!r}) first, or leave such rows out with from_table(dropna=[{name!r}])."

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.data.batch import Batch
@@ -17,8 +20,13 @@ from batchflow_lite.pipeline.engine.run import Run
 from batchflow_lite.pipeline.steps.column_readers import read_column, read_columns, time_axis_test, time_steps_of
 from batchflow_lite.pipeline.steps.columns import CalendarFeatures, ColumnStep, FittedStep, with_formats
 from batchflow_lite.pipeline.steps.models import training_steps
+from batchflow_lite.pipeline.steps.padding import PadSequences
 from batchflow_lite.pipeline.steps.stacking import Stack, Unstack
 from batchflow_lite.tables.transforms import LEARNERS, Learner, PerTimeStep, per_time_step, row_shape_after
+from batchflow_lite.tables.values import is_ragged
+from batchflow_lite.text.tokenization import TokenizationLearner
+
+_LEARNERS: Mapping[str, Callable[..., Learner]] = {**LEARNERS, "tokenize": TokenizationLearner}
 
 
 def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size: int) -> Plan:
@@ -30,8 +38,9 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
         )
     if any(step.is_inverse or step not in plan.steps for step in every):
         raise TypeError("Fit the steps before you invert them, or put them under `*` or `@`.")
+    _refuse_scaled_padding(plan.steps)
     steps, start = [each.for_dataset(None) if isinstance(each, ColumnStep) else each for each in plan.steps], 0
-    while (start := next((n for n in range(start, len(steps)) if isinstance(steps[n], FittedStep)), -1)) >= 0:
+    while (start := next((n for n in range(start, len(steps)) if _learns(steps[n])), -1)) >= 0:
         earlier = Plan(
             plan.declarations, steps=tuple(steps[:start]), namespaces=plan.namespaces, batch_classes=plan.batch_classes
         )
@@ -54,7 +63,7 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
 
 def invert(plan: Plan) -> Plan:
     """The fitted steps and `stack`, undone in reverse order."""
-    others = [step for step in plan.steps if not isinstance(step, ColumnStep | Unstack)]
+    others = [step for step in plan.steps if not isinstance(step, ColumnStep | Unstack | PadSequences)]
     if others or not plan.steps:
         found = f"{others[0]!r} has none" if others else "this pipeline has no steps"
         raise TypeError(f"Only the fitted steps and `stack` have an inverse, and {found}.")
@@ -90,12 +99,27 @@ def statistics(plan: Plan, name: str) -> dict[str, Any]:
     return copy.deepcopy(found)
 
 
+def _refuse_scaled_padding(steps: Sequence[Step]) -> None:
+    padded: set[str] = set()
+    for step in steps:
+        if isinstance(step, PadSequences):
+            padded.update(step.destinations)
+        elif isinstance(step, Stack) and padded.intersection(step.sources):
+            padded.add(step.destination)
+        elif isinstance(step, FittedStep) and step.kind == "standardize" and padded.intersection(step.sources):
+            raise ValueError(f"{step!r} would take padding for data. Put it before pad_sequences.")
+
+
+def _learns(step: Step) -> TypeGuard[FittedStep]:
+    return isinstance(step, FittedStep) and not step.is_pretrained
+
+
 def _independent(steps: list[Step]) -> list[FittedStep]:
     """The leading fitted steps that read nothing of each other's, and so can learn in one pass."""
     found: list[FittedStep] = []
     for step in steps:
         written = {name for each in found for _, destinations in each.links for name in destinations}
-        if not isinstance(step, FittedStep) or any(written.intersection(sources) for sources, _ in step.links):
+        if not _learns(step) or any(written.intersection(sources) for sources, _ in step.links):
             break
         found.append(step)
     return found
@@ -103,7 +127,7 @@ def _independent(steps: list[Step]) -> list[FittedStep]:
 
 def _learners(step: FittedStep, state: State) -> list[Learner]:
     options = state.evaluate_constant(step.options, f"An option of {step.kind}")
-    return [LEARNERS[step.kind](", ".join(sources), **options) for sources, _ in step.links]
+    return [_LEARNERS[step.kind](", ".join(sources), **options) for sources, _ in step.links]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,10 +140,13 @@ class _Learn(Step):
     def bind(self, context: BindContext) -> BoundStep:
         has_time_axis = time_axis_test(time_steps_of(context.run.dataset), context)
 
+        def is_sequence(name: str, values: np.ndarray) -> bool:
+            return has_time_axis(name, values) or (self.step.kind == "standardize" and is_ragged(values))
+
         def learn(batch: Batch) -> Batch:
             for number, ((sources, _), learner) in enumerate(zip(self.step.links, self.learners, strict=True)):
                 if number not in self.over_time:
-                    self.over_time[number] = all(has_time_axis(name, read_column(batch, name)) for name in sources)
+                    self.over_time[number] = all(is_sequence(name, read_column(batch, name)) for name in sources)
                 values = read_columns(batch, sources, over_time=self.over_time[number])
                 if self.over_time[number]:
                     per_time_step(learner.add, ", ".join(sources), values)

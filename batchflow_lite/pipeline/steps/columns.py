@@ -19,6 +19,7 @@ from batchflow_lite.pipeline.steps.column_readers import Formats, Names, column_
 from batchflow_lite.tables.dates import calendar_feature
 from batchflow_lite.tables.options import ColumnFormat
 from batchflow_lite.tables.transforms import Fitted, PerTimeStep
+from batchflow_lite.text.tokenization import Tokenization
 
 
 class ColumnStep(Step):
@@ -80,7 +81,7 @@ def bind_links(step: Step, links: Sequence[Link], formats: Formats | None, conte
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FittedStep(ColumnStep):
-    """`encode`, `standardize`, `impute` or `transform`, or the inverse of one."""
+    """`encode`, `standardize`, `impute`, `transform` or `tokenize`, or the inverse of one."""
 
     kind: str
     #: Each a tuple of sources and a tuple of destinations.
@@ -95,6 +96,11 @@ class FittedStep(ColumnStep):
     def sources(self) -> Names:  # type: ignore[override]
         return tuple(name for sources, _ in self.links for name in sources)
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether it came fitted, so that `fit` leaves it as it is."""
+        return "pretrained" in self.options
+
     def bind(self, context: BindContext) -> BoundStep:
         links = []
         for (sources, destinations), fitted in zip(self.links, self.learnt(), strict=True):
@@ -104,6 +110,8 @@ class FittedStep(ColumnStep):
             else:
                 links.append(Link(sources, destinations, fitted.forward(", ".join(sources)), over_time))
             context.time_axes.update(dict.fromkeys(links[-1].destinations, over_time))
+            if isinstance(fitted, Tokenization) and not self.is_inverse:
+                context.pad_ids[destinations[0]] = fitted.pad_id
         bound = bind_links(self, links, None if self.is_inverse else self.formats, context)
         if self.kind == "transform":  # nothing says that a transformer treats each row alone
             bound.rowwise = False

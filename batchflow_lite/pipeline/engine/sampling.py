@@ -1,0 +1,127 @@
+"""The value for each item that `run(bucket_by=)` and `run(weights=)` go by."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchflow_lite.data.batch import RunContext
+from batchflow_lite.data.batch_factory import batch_factory
+from batchflow_lite.data.schedule import Schedule
+from batchflow_lite.errors import ItemError
+from batchflow_lite.expressions import B, Expression, Resource
+from batchflow_lite.models.base import TARGETS, name_feeds
+from batchflow_lite.pipeline.core import BindContext, State, Step, bind_all, run_all
+from batchflow_lite.pipeline.steps.column_readers import read_column
+from batchflow_lite.pipeline.steps.combining import Merge, Rebatch
+from batchflow_lite.pipeline.steps.dump import Dump
+from batchflow_lite.pipeline.steps.models import training_steps
+from batchflow_lite.pipeline.steps.padding import PadSequences
+from batchflow_lite.rows import join_rows
+from batchflow_lite.tables.values import are_missing, as_numbers, is_missing
+
+#: Users' own steps get the run's batch size instead, since they may load large items.
+_BATCH_SIZE = 4096
+_OWN_WEIGHTS = "Give each item a weight in a component, and name that as `weights`."
+
+
+def read_schedule(state: State, options: Mapping[str, Any], default_epochs: int | None) -> Schedule:
+    """The schedule that users' options ask for, with each item's length and weight where it needs them."""
+    assert state.dataset is not None
+    schedule = Schedule.from_options(options, default_epochs)
+    bucket_by, weights = options.get("bucket_by"), options.get("weights")
+    if (bucket_by is None and weights is None) or not len(state.dataset):
+        return schedule
+    for option, name in {"bucket_by": bucket_by, "weights": weights}.items():
+        if not isinstance(name, str | None):
+            raise TypeError(f"Expected the name of a component as `{option}`, found {type(name).__name__}.")
+    size = schedule.batch_size
+    try:
+        if bucket_by is not None:
+            schedule = replace(schedule, lengths=_read(state, bucket_by, size, _lengths, until=(PadSequences,)))
+        if weights is not None:
+            schedule = replace(schedule, replace=True, weights=_weights(state, weights, size))
+    except ItemError as error:
+        error.item = state.dataset.indices.item(error.row) if error.item is None else error.item
+        raise
+    return schedule
+
+
+def _lengths(values: np.ndarray) -> np.ndarray:
+    """A number stands for itself, as in a column of durations."""
+    if values.dtype.kind in "fiub":
+        return values if values.ndim == 1 else np.full(len(values), values.shape[1])
+    return np.array(
+        [0 if is_missing(each) else len(each) if isinstance(each, Sized) else each for each in values.tolist()]
+    )
+
+
+def _weights(state: State, name: str, batch_size: int) -> np.ndarray:
+    if name == "balanced":
+        _, classes, counts = np.unique(_classes(state, batch_size), return_inverse=True, return_counts=True)
+        return 1 / counts[classes]
+    weights = as_numbers(_read(state, name, batch_size), name).astype(float)
+    if weights.size != len(weights):
+        raise ValueError(f"Expected one weight for each item in {name!r}, found the shape {weights.shape}.")
+    weights = weights.ravel()
+    if (bad := ~np.isfinite(weights) | (weights < 0)).any():
+        raise ItemError(f"has {weights[bad][0]} in {name!r}, which is not a weight of 0 or more.", int(bad.argmax()))
+    if not weights.any():
+        raise ValueError(f"All the weights in {name!r} are 0, so no item can be drawn.")
+    return weights
+
+
+def _classes(state: State, batch_size: int) -> np.ndarray:
+    """Each item's class, from the targets that the pipeline trains on."""
+    feeds = [name_feeds(step.args[:2], step.feeds) for step in training_steps(state.plan)]
+    targets = [each[name] for each in feeds for name in TARGETS if name in each] if feeds else ["labels"]
+    if len(set(map(repr, targets))) != 1 or not isinstance(targets[0], str | Expression):
+        raise ValueError(f"weights='balanced' needs one expression as the targets of train_model. {_OWN_WEIGHTS}")
+    labels = _read(state, name := targets[0], batch_size)
+    if (missing := are_missing(labels)).any():
+        raise ItemError(f"has no class in {name!r}.", int(missing.nonzero()[0][0]))
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        return np.asarray(labels.argmax(1))
+    if labels.size != len(labels) or (labels.dtype.kind == "f" and (labels % 1).any()):
+        raise ValueError(f"weights='balanced' needs one class for each item, which {name!r} is not. {_OWN_WEIGHTS}")
+    return labels.ravel()
+
+
+def _read(
+    state: State,
+    source: str | Expression,
+    batch_size: int,
+    convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+    until: tuple[type, ...] = (),
+) -> np.ndarray:
+    """A value for every item. Steps run for it only if they make it, and then on variables of their own."""
+    dataset = state.dataset
+    assert dataset is not None
+
+    def is_preparing(step: Step) -> bool:
+        return not any(each.uses_model or isinstance(each, (Merge, Rebatch, *until)) for each in step.walk())
+
+    run, scratch = (
+        RunContext(0, state.pipeline, dataset),
+        State(state.pipeline, state.plan, dataset, state.config.copy()),
+    )
+    steps = tuple(each for each in itertools.takewhile(is_preparing, state.plan.steps) if not isinstance(each, Dump))
+    bound = bind_all(steps, BindContext(scratch, state.batch_class, run, dataset.index))
+    binder = scratch.binder()
+    read = binder.reader(B(source) if isinstance(source, str) else source)
+    names = binder.effects.names_read(Resource.BATCH)
+    writers = [n for n, each in enumerate(bound, 1) if names & each.effects.names_written(Resource.BATCH)]
+    bound = bound[: max(writers, default=0 if names <= dataset.columns.keys() else len(bound))]
+    size = batch_size if any(each.effects.runs_user_code for each in bound) else _BATCH_SIZE
+    make, positions, pieces = batch_factory(dataset, state.batch_class, run), dataset.index.positions, []
+    for number, start in enumerate(range(0, len(positions), size)):
+        batch = run_all(bound, make(positions[start : start + size], number))
+        pieces.append(convert(read_column(batch, source) if isinstance(source, str) else np.asarray(read(batch))))
+    values: np.ndarray = join_rows(pieces)
+    if len(values) != len(positions):
+        raise ValueError(f"Expected a value of {source!r} for each of the {len(positions)} items, found {len(values)}.")
+    return values

@@ -1,0 +1,1 @@
+"""Tokenizing text and padding sequences, on plain arrays."""
