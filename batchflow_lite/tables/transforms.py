@@ -220,14 +220,21 @@ class PerTimeStep:
     """What was learnt from a column with a time axis. It treats every time step of every item as a row."""
 
     fitted: Fitted
+    #: How many steps the column had, or `None` if they varied.
+    steps: int | None
 
     def forward(self, name: str) -> Function:
         return functools.partial(per_time_step, self.fitted.forward(name), name)
 
     def backward(self, name: str) -> Function:
         restore = functools.partial(per_time_step, self.fitted.backward(name), name)
-        # A flat array of numbers is a forecast of one step.
-        return lambda values: restore(values[:, None] if values.ndim == 1 and not is_ragged(values) else values)
+        has_scores = self.steps == 1 and isinstance(self.fitted, Encoding)
+
+        def lacks_time_axis(values: np.ndarray) -> bool:
+            """As a forecast of one step may: a number for each item, or a score for each category."""
+            return not is_ragged(values) if values.ndim == 1 else has_scores and values.ndim == 2
+
+        return lambda values: restore(values[:, None] if lacks_time_axis(values) else values)
 
     def statistics(self) -> dict[str, Any]:
         return self.fitted.statistics()

@@ -18,13 +18,15 @@ def test_features_equal_those_of_pandas(feature):
         np.testing.assert_array_equal(found, getattr(pd.DatetimeIndex(dates), feature))
 
 
-def test_cyclical_features_of_windows_are_stacked_at_each_step():
+def test_cyclical_features_of_windows_are_stacked_at_each_step(tmp_path):
     windows = Dataset.from_arrays(date=DATES[8:].reshape(-1, 2))
     windows.time_steps = {"date": 2}
     steps = windows.p.calendar_features("date", ["day", "year"], cyclical=True).stack(["date_day", "date_year"])
     index = pd.DatetimeIndex(DATES[8:])
     angle = 2 * np.pi * (index.day - 1) / index.days_in_month
     assert_close(steps.collect(B.features), np.c_[np.sin(angle), np.cos(angle), index.year].reshape(-1, 2, 3))
+    bf.save(steps, tmp_path / "saved")
+    assert bf.load(tmp_path / "saved")(date=DATES[None, :5]).features.shape == (1, 5, 3)
 
 
 def test_a_saved_step_reads_dates_as_its_training_file_spelt_them(tmp_path):

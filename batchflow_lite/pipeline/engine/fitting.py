@@ -134,8 +134,9 @@ def _learners(step: FittedStep, state: State) -> list[Learner]:
 class _Learn(Step):
     step: FittedStep
     learners: list[Learner]
-    #: For each learner, whether its columns have a time axis.
+    #: For each learner, whether its columns have a time axis, and if so its length.
     over_time: dict[int, bool] = field(default_factory=dict)
+    steps: dict[int, int | None] = field(default_factory=dict)
 
     def bind(self, context: BindContext) -> BoundStep:
         has_time_axis = time_axis_test(time_steps_of(context.run.dataset), context)
@@ -149,6 +150,7 @@ class _Learn(Step):
                     self.over_time[number] = all(is_sequence(name, read_column(batch, name)) for name in sources)
                 values = read_columns(batch, sources, over_time=self.over_time[number])
                 if self.over_time[number]:
+                    self.steps[number] = values.shape[1] if values.ndim > 1 else None
                     per_time_step(learner.add, ", ".join(sources), values)
                 else:
                     learner.add(values)
@@ -158,7 +160,7 @@ class _Learn(Step):
 
     def result(self) -> FittedStep:
         learnt = (learner.result() for learner in self.learners)
-        fitted = tuple(PerTimeStep(each) if self.over_time.get(n) else each for n, each in enumerate(learnt))
+        fitted = tuple(PerTimeStep(each, self.steps[n]) if n in self.steps else each for n, each in enumerate(learnt))
         return replace(self.step, fitted=fitted)
 
     def __repr__(self) -> str:

@@ -56,7 +56,8 @@ def time_axis_test(time_steps: Mapping[str, int], context: BindContext) -> Calla
 
     The dataset and the earlier steps say so for theirs. One that users' code made has it if it is as long as a window.
     """
-    known, lengths = dict.fromkeys(time_steps, True) | context.time_axes, set(time_steps.values())
+    derived = [name for name, origins in context.lineage.items() if origins <= time_steps.keys()]
+    known, lengths = dict.fromkeys((*time_steps, *derived), True) | context.time_axes, set(time_steps.values())
     return lambda name, values: values.ndim > 1 and known.get(name, values.shape[1] in lengths)
 
 

@@ -15,7 +15,7 @@ from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.expressions import Effects, Resource
 from batchflow_lite.expressions.tree import describe_arguments
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Step
-from batchflow_lite.pipeline.steps.column_readers import Formats, Names, column_reader, read_columns, time_steps_of
+from batchflow_lite.pipeline.steps.column_readers import Formats, Names, column_reader, read_columns
 from batchflow_lite.tables.dates import calendar_feature
 from batchflow_lite.tables.options import ColumnFormat
 from batchflow_lite.tables.transforms import Fitted, PerTimeStep
@@ -149,12 +149,10 @@ class CalendarFeatures(ColumnStep):
         return {f"{source}_{each}": (2,) if self.cyclical and each != "year" else () for source, each in pairs}
 
     def bind(self, context: BindContext) -> BoundStep:
-        links, time_steps = [], time_steps_of(context.run.dataset)
+        links = []
         for source, feature in itertools.product(self.sources, self.features):
             function = functools.partial(calendar_feature, name=source, feature=feature, cyclical=self.cyclical)
             links.append(Link((source,), (f"{source}_{feature}",), function))
-            if source in time_steps:
-                context.time_axes[f"{source}_{feature}"] = True
         return bind_links(self, links, self.formats, context)
 
     def __repr__(self) -> str:

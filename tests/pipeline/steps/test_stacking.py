@@ -81,6 +81,14 @@ def test_inverse_restores_a_forecast_of_several_steps(shape):
     assert_close(restored, np.full(shape[:2], ARRAYS["coming"].mean() + ARRAYS["coming"].std()))
 
 
+@pytest.mark.parametrize("labels", [[2, 0], [[2], [0]], [[0, 1, 9], [9, 1, 0]], [[[0, 1, 9]], [[9, 1, 0]]]])
+def test_inverse_takes_the_category_of_one_step_with_or_without_a_time_axis(labels):
+    windows = Dataset.from_arrays(wind=ARRAYS["wind"][:, :1])
+    windows.time_steps = {"wind": 1}
+    inverse = Pipeline().encode("wind", "ordinal", dst="labels").fit(windows).inverse()
+    assert inverse(labels=labels).wind.tolist() == [["west"], ["east"]]
+
+
 @pytest.mark.parametrize("has_time", [False, True])
 def test_inverse_splits_what_was_stacked(has_time, tmp_path):
     arrays = {name: ARRAYS[name] if has_time else ARRAYS[name][:, 0] for name in ("heat", "wind", "rain")}
