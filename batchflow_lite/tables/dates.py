@@ -37,16 +37,16 @@ def calendar_feature(values: np.ndarray, name: str, feature: str, cyclical: bool
     dates, (unit, period, first) = as_dates(values, name), CALENDAR_FEATURES[feature]
     dates = dates + _MONDAY_TO_THURSDAY if period == "W" else dates
 
-    def in_units(moments: np.ndarray) -> np.ndarray:
+    def in_units(moments: np.ndarray) -> np.typing.NDArray[np.float64]:
         return np.where(np.isnat(moments), np.nan, moments.astype(f"M8[{unit}]").astype(np.int64))
 
     if period is None:
-        return in_units(dates) + first
+        return np.add(in_units(dates), first)
     start = dates.astype(f"M8[{period}]")
-    count: np.ndarray = in_units(dates) - in_units(start)
+    count = in_units(dates) - in_units(start)
     if not cyclical:
-        return count + first
-    angle = 2 * np.pi * count / (in_units(start + np.timedelta64(1, period)) - in_units(start))
+        return np.add(count, first)
+    angle = 2 * np.pi * count / (in_units(start + np.ones((), f"m8[{period}]")) - in_units(start))
     return np.stack([np.sin(angle), np.cos(angle)], -1)
 
 
