@@ -34,6 +34,7 @@ assert accuracies["plain"] > 0.97 and accuracies["tilted"] > 0.93
     "06_a_model_from_a_file": "assert len(accuracies) == 5 and min(accuracies) > 0.997",
     "07_actions_and_shared_models": "assert test.v('metrics').accuracy() > 0.97 and guess == 1",
     "08_a_sweep": "assert scores.max() > 0.98 > 0.9 > scores.min()",
+    "09_classifying_text": "assert accuracy > 0.97 and verdicts == ['liked', 'disliked']",
     "10_forecasting_a_series": "assert error < 1.4 * noise and error < 0.8 * naive_error and coming.shape == (1, 6)",
 }
 

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 from abc import abstractmethod
-from dataclasses import replace
 from pathlib import PurePath
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from batchflow_lite.data.actions import is_action
 from batchflow_lite.data.batch import Batch
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Expression
 from batchflow_lite.pipeline.builder import Builder
-from batchflow_lite.pipeline.compat import Method, transform_arguments, translated
-from batchflow_lite.pipeline.core import BasePipeline, Plan, Step
+from batchflow_lite.pipeline.compat import transform_arguments, translated
+from batchflow_lite.pipeline.core import BasePipeline, Plan
 from batchflow_lite.pipeline.engine import fitting
-from batchflow_lite.pipeline.steps.actions import Action, is_any_action
 from batchflow_lite.pipeline.steps.columns import CalendarFeatures, FittedStep
 from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
 from batchflow_lite.pipeline.steps.dump import Dump
@@ -33,32 +29,6 @@ from batchflow_lite.text.tokenization import Tokenization
 Source = Value[BasePipeline | Dataset]
 
 
-class _StepMaker:
-    """Stands in for a pipeline, so that a method gives the step that it would add."""
-
-    def _add(self, step: Step) -> Step:
-        return step
-
-
-def _unless_an_action(method: Method) -> Method:
-    """These are names that users give their own actions too. An action of the dataset's batch class comes first."""
-
-    @functools.wraps(method)
-    def choose(self: DataBuilder, /, *args: Any, **kwargs: Any) -> Any:
-        action, batch_class = Action(method.__name__, args, kwargs), self._batch_class()
-        if batch_class is not None and is_action(batch_class, action.name):
-            return self._add(action)
-        try:
-            step = method(_StepMaker(), *args, **kwargs)
-        except (TypeError, ValueError):
-            if batch_class is None and is_any_action(action.name):  # these are not the built-in step's arguments
-                return self._add(action)
-            raise
-        return self._add(replace(step, as_action=action))
-
-    return cast(Method, choose)
-
-
 class DataBuilder(Builder):
     """Steps for columns, files and several pipelines."""
 
@@ -68,7 +38,6 @@ class DataBuilder(Builder):
     def _batch_class(self) -> type[Batch] | None:
         """That of the dataset, or `None` for a template."""
 
-    @_unless_an_action
     def encode(
         self, src: Names, method: Value[str] = "onehot", *, min_count: Count = None, dst: Names | None = None
     ) -> Self:
@@ -92,7 +61,6 @@ class DataBuilder(Builder):
             check_names("method", [method], ["onehot", "ordinal"])
         return self._add(FittedStep("encode", _each_alone(src, dst), {"method": method, "min_count": min_count}))
 
-    @_unless_an_action
     def standardize(self, src: Names, *, dst: Names | None = None) -> Self:
         """Subtract the mean and divide by the standard deviation. Missing values stay missing.
 
@@ -110,7 +78,6 @@ class DataBuilder(Builder):
         """
         return self._add(FittedStep("standardize", _each_alone(src, dst), {}))
 
-    @_unless_an_action
     def impute(self, src: Names, strategy: Name | None = None, *, value: Data = None, dst: Names | None = None) -> Self:
         """Fill missing values.
 
@@ -130,7 +97,6 @@ class DataBuilder(Builder):
                 raise TypeError("Give either a strategy, or the `value` to fill with.")
         return self._add(FittedStep("impute", _each_alone(src, dst), {"strategy": strategy, "value": value}))
 
-    @_unless_an_action
     @translated(transform_arguments)
     def transform(self, src: Names, transformer: object, *, dst: Names | None = None) -> Self:
         """Apply a scikit-learn transformer to some columns together.
@@ -150,7 +116,6 @@ class DataBuilder(Builder):
         link = _names(src), _names(src if dst is None else dst)
         return self._add(FittedStep("transform", (link,), {"transformer": transformer}))
 
-    @_unless_an_action
     def stack(self, src: Names, dst: str = "features") -> Self:
         """Put columns of numbers side by side, in one float32 matrix.
 
@@ -165,7 +130,6 @@ class DataBuilder(Builder):
         """
         return self._add(Stack(_names(src), dst))
 
-    @_unless_an_action
     def calendar_features(
         self, src: Names, features: Names = ("month", "day_of_week", "hour"), *, cyclical: bool = False
     ) -> Self:
@@ -187,7 +151,6 @@ class DataBuilder(Builder):
         check_names("calendar feature", _names(features), CALENDAR_FEATURES)
         return self._add(CalendarFeatures(_names(src), _names(features), cyclical))
 
-    @_unless_an_action
     def tokenize(
         self,
         src: Names,
@@ -231,7 +194,6 @@ class DataBuilder(Builder):
         # Its folder may be private, and the step's options are saved.
         return self._add(FittedStep("tokenize", links, {"pretrained": PurePath(pretrained).name}, fitted))
 
-    @_unless_an_action
     def pad_sequences(
         self,
         src: Names,
@@ -287,7 +249,6 @@ class DataBuilder(Builder):
         """
         return fitting.statistics(self._plan, name)
 
-    @_unless_an_action
     def dump(self, dst: Path, fmt: str | None = None, components: Names | None = None, **options: Data) -> Self:
         """Write components as the columns of one table, which appears when the run ends.
 
@@ -302,7 +263,6 @@ class DataBuilder(Builder):
         """
         return self._add(Dump(dst, fmt, None if components is None else _names(components), options))
 
-    @_unless_an_action
     def join(self, *pipelines: Source) -> Self:
         """Pass the next action, as its first arguments, other pipelines' batches of the same ids.
 
@@ -314,7 +274,6 @@ class DataBuilder(Builder):
         """
         return self._add(Join(pipelines))
 
-    @_unless_an_action
     def merge(
         self,
         *pipelines: Source,
@@ -335,7 +294,6 @@ class DataBuilder(Builder):
         """
         return self._add(Merge(pipelines, fn, _given(components=components, batch_class=batch_class)))
 
-    @_unless_an_action
     def rebatch(
         self,
         batch_size: Value[int],

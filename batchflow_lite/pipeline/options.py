@@ -32,6 +32,10 @@ class RunOptions(TypedDict, total=False):
     seed: Value[int] | np.random.Generator | None
     #: Draw each batch at random, with replacement.
     replace: bool
+    #: Draw items, with replacement, in proportion to this component; or `'balanced'` to draw each class equally often.
+    weights: Value[str] | None
+    #: Put items in a batch with others whose length in this component is alike.
+    bucket_by: Value[str] | None
     #: Show a progress bar.
     bar: bool
     #: The same as `bar`.

@@ -248,6 +248,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             **options: `batch_size` is the number of items in a batch, and `drop_last` leaves out a short last one.
                 `shuffle` gives each epoch a new order, `replace` draws items with replacement, and `seed` fixes
                 everything random. `n_epochs` and `n_iters` limit the run; `n_epochs=None` is endless.
+                `weights` draws items by a component or `'balanced'` by class, and `bucket_by` batches them by length.
                 `bar` shows progress, `plot` draws histories in a notebook, and `profile` times each step.
                 `checkpoint` is a folder to save in and resume from, with `checkpoint_every`, `checkpoint_version`
                 and `trust`. `prefetch` and `target` prepare batches in workers, and `replicas` trains on Ray.
@@ -349,6 +350,8 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         settings = self._state.evaluate(read_options(args, options, settings))
         if any(settings.get(name) for name in ("n_iters", "drop_last", "replace")) or settings.get("n_epochs", 1) != 1:
             raise TypeError("`collect` visits each item once, so it takes no n_iters, n_epochs, drop_last or replace.")
+        if settings.get("weights") is not None:
+            raise TypeError("`collect` visits each item once, so it takes no weights.")
         step = Collect(expression)
         self._start((*self._plan.steps, step), settings).complete()
         assert self._dataset is not None

@@ -201,6 +201,7 @@ class Checkpoint(Callback):
             "the dataset's size": len(dataset),
             "the digest of its rows' numbers": hashlib.sha256(positions.data).hexdigest()[:12],
             **{name: getattr(schedule, name) for name in ("batch_size", "shuffle", "drop_last", "replace")},
+            **{f"the digest of {name}": each for name, each in schedule.digests.items()},
             "the list of trained models": list(trained_models(self._state)),
             "the list of validations": [repr(each) for each in self._state.plan.validations],
             "the list of callbacks": [name for each in self._state.callbacks for name in each.settings()] or None,

@@ -141,6 +141,10 @@ class BindContext:
     files: ExitStack | None = None
     #: For each component that a step for columns has made so far, the columns that it came from.
     lineage: dict[str, set[str]] = field(default_factory=dict)
+    #: Whether each of those has a time axis, where its step knows.
+    time_axes: dict[str, bool] = field(default_factory=dict)
+    #: For each that `tokenize` has made, the id of the padding token, if there is one.
+    pad_ids: dict[str, int | None] = field(default_factory=dict)
     #: Every column that the batches take rows from.
     columns: list[Column] = field(default_factory=list)
     #: The models that the steps use, by name, and those of them that they train.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from batchflow_lite.data.actions import warn_if_redefined
 from batchflow_lite.data.batch import Batch, RunContext
 from batchflow_lite.data.batch_factory import batch_factory
-from batchflow_lite.data.schedule import BatchIterator, Schedule, read_count
+from batchflow_lite.data.schedule import BatchIterator, read_count
 from batchflow_lite.data.streams.dataset import StreamDataset
 from batchflow_lite.data.streams.iterator import StreamIterator
 from batchflow_lite.display.progress import Bar
@@ -22,6 +22,7 @@ from batchflow_lite.parallel.ordering import wait_in_order
 from batchflow_lite.pipeline.core import BindContext, Callback, RunInfo, State, Step, run_all
 from batchflow_lite.pipeline.engine.bound_plan import BoundPlan
 from batchflow_lite.pipeline.engine.profile import BETWEEN, OTHER, WAITING, Profile
+from batchflow_lite.pipeline.engine.sampling import read_schedule
 
 if TYPE_CHECKING:
     from batchflow_lite.pipeline.engine.prefetch import Prefetcher
@@ -64,7 +65,7 @@ class Run:
         if isinstance(dataset, StreamDataset):
             iterator: BatchIterator = StreamIterator(dataset._stream, options, default_epochs, cursor)
         else:
-            iterator = BatchIterator(dataset.index.positions, Schedule.from_options(options, default_epochs), cursor)
+            iterator = BatchIterator(dataset.index.positions, read_schedule(state, options, default_epochs), cursor)
         schedule = iterator.schedule
         state.run = _run_context(state, iterator)  # a model's config may read the run's length
         if schedule.seed is not None:

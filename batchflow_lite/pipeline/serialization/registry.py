@@ -23,13 +23,16 @@ from batchflow_lite.models.metrics import (
 )
 from batchflow_lite.pipeline.core import State
 from batchflow_lite.pipeline.steps import actions
-from batchflow_lite.pipeline.steps.columns import FittedStep, Stack
+from batchflow_lite.pipeline.steps.columns import CalendarFeatures, FittedStep
 from batchflow_lite.pipeline.steps.combining import Rebatch
 from batchflow_lite.pipeline.steps.declarations import ImportModel, InitModel, InitVariable
 from batchflow_lite.pipeline.steps.models import ModelStep
+from batchflow_lite.pipeline.steps.padding import PadSequences
+from batchflow_lite.pipeline.steps.stacking import Stack, Unstack
 from batchflow_lite.storage.codec import Registry, StoredType
 from batchflow_lite.tables.categories import Encoding
-from batchflow_lite.tables.transforms import Filling, Scaling, Transformation
+from batchflow_lite.tables.transforms import Filling, PerTimeStep, Scaling, Transformation
+from batchflow_lite.text.tokenization import Tokenization
 
 _IMAGES, _TF_MODEL = "batchflow_lite.images.batch", "batchflow_lite.models.tf.model"
 _METRICS = (ClassificationMetrics, RegressionMetrics, SegmentationMetrics, SegmentationMetricsByInstances)
@@ -142,7 +145,10 @@ REGISTRY = Registry(
             ModelStep, "mode name args feeds fetches save_to origin", lambda each: each.mode in ("train", "predict")
         ),
         "fitted step": _record(FittedStep, "kind links options fitted is_inverse formats origin"),
-        "stack step": _record(Stack, "sources destination formats origin"),
+        "stack step": _record(Stack, "sources destination formats time_steps origin"),
+        "unstack step": _record(Unstack, "stack row_shapes origin"),
+        "pad step": _record(PadSequences, "sources destinations masks options origin"),
+        "calendar step": _record(CalendarFeatures, "sources features cyclical formats origin"),
         "rebatch step": _record(
             Rebatch,
             "batch_size function options origin",
@@ -155,6 +161,8 @@ REGISTRY = Registry(
         "scaling": _record(Scaling, "mean spread"),
         "filling": _record(Filling, "value"),
         "transformation": _record(Transformation, "transformer row_shape takes_numbers"),
+        "tokenization": _record(Tokenization, "json pad_id empty"),
+        "per time step": _record(PerTimeStep, "fitted steps"),
         "variable": _record(InitVariable, "name default on_each_run origin"),
         "new model": _record(InitModel, "mode model name config shared origin", lambda each: _is_literal(each.model)),
         "model": _record(ImportModel, "name source origin", lambda each: _is_literal(each.source)),
