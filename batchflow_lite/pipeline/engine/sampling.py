@@ -9,23 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.data.batch import RunContext
-from batchflow_lite.data.batch_factory import batch_factory
 from batchflow_lite.data.schedule import Schedule
 from batchflow_lite.errors import ItemError
-from batchflow_lite.expressions import B, Expression, Resource
+from batchflow_lite.expressions import B, Expression
 from batchflow_lite.models.base import TARGETS, name_feeds
-from batchflow_lite.pipeline.core import BindContext, State, Step, bind_all, run_all
-from batchflow_lite.pipeline.steps.column_readers import read_column
+from batchflow_lite.pipeline.core import State, Step, bind_all
 from batchflow_lite.pipeline.steps.combining import Merge, Rebatch
 from batchflow_lite.pipeline.steps.dump import Dump
 from batchflow_lite.pipeline.steps.models import training_steps
 from batchflow_lite.pipeline.steps.padding import PadSequences
+from batchflow_lite.pipeline.steps.prepass import read_every_batch, scratch_context
 from batchflow_lite.rows import join_rows
 from batchflow_lite.tables.values import are_missing, as_numbers, is_missing
 
-#: Users' own steps get the run's batch size instead, since they may load large items.
-_BATCH_SIZE = 4096
 _OWN_WEIGHTS = "Give each item a weight in a component, and name that as `weights`."
 
 
@@ -42,7 +38,7 @@ def read_schedule(state: State, options: Mapping[str, Any], default_epochs: int 
     size = schedule.batch_size
     try:
         if bucket_by is not None:
-            schedule = replace(schedule, lengths=_read(state, bucket_by, size, _lengths, until=(PadSequences,)))
+            schedule = replace(schedule, lengths=_read(state, bucket_by, size, _lengths, is_length=True))
         if weights is not None:
             schedule = replace(schedule, replace=True, weights=_weights(state, weights, size))
     except ItemError as error:
@@ -96,32 +92,21 @@ def _read(
     source: str | Expression,
     batch_size: int,
     convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
-    until: tuple[type, ...] = (),
+    is_length: bool = False,
 ) -> np.ndarray:
-    """A value for every item. Steps run for it only if they make it, and then on variables of their own."""
-    dataset = state.dataset
-    assert dataset is not None
+    """A value for every item, as the steps before the first model leave it. A length is that before any padding."""
+    assert state.dataset is not None
+    ends = (Merge, Rebatch, PadSequences) if is_length else (Merge, Rebatch)
 
     def is_preparing(step: Step) -> bool:
-        return not any(each.uses_model or isinstance(each, (Merge, Rebatch, *until)) for each in step.walk())
+        return not any(each.uses_model or isinstance(each, ends) for each in step.walk())
 
-    run, scratch = (
-        RunContext(0, state.pipeline, dataset),
-        State(state.pipeline, state.plan, dataset, state.config.copy()),
-    )
     steps = tuple(each for each in itertools.takewhile(is_preparing, state.plan.steps) if not isinstance(each, Dump))
-    bound = bind_all(steps, BindContext(scratch, state.batch_class, run, dataset.index))
-    binder = scratch.binder()
-    read = binder.reader(B(source) if isinstance(source, str) else source)
-    names = binder.effects.names_read(Resource.BATCH)
-    writers = [n for n, each in enumerate(bound, 1) if names & each.effects.names_written(Resource.BATCH)]
-    bound = bound[: max(writers, default=0 if names <= dataset.columns.keys() else len(bound))]
-    size = batch_size if any(each.effects.runs_user_code for each in bound) else _BATCH_SIZE
-    make, positions, pieces = batch_factory(dataset, state.batch_class, run), dataset.index.positions, []
-    for number, start in enumerate(range(0, len(positions), size)):
-        batch = run_all(bound, make(positions[start : start + size], number))
-        pieces.append(convert(read_column(batch, source) if isinstance(source, str) else np.asarray(read(batch))))
-    values: np.ndarray = join_rows(pieces)
-    if len(values) != len(positions):
-        raise ValueError(f"Expected a value of {source!r} for each of the {len(positions)} items, found {len(values)}.")
-    return values
+    earlier = bind_all(steps, scratch_context(state))
+    if is_length and source in state.dataset.columns:  # users' code may be what pads it
+        earlier = list(itertools.takewhile(lambda each: not each.effects.runs_user_code, earlier))
+    expression = B(source) if isinstance(source, str) else source
+    pieces = list(read_every_batch(state, expression, earlier, batch_size, lambda each: convert(np.asarray(each))))
+    if (found := sum(map(len, pieces))) != (items := len(state.dataset)):
+        raise ValueError(f"Expected a value of {source!r} for each of the {items} items, found {found}.")
+    return join_rows(pieces)  # type: ignore[no-any-return]

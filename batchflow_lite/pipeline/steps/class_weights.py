@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import numbers
@@ -12,17 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from batchflow_lite.data.batch import Batch, RunContext, index_of
-from batchflow_lite.data.batch_factory import batch_factory
-from batchflow_lite.errors import ItemError, SkipBatchException, check_names
-from batchflow_lite.expressions import Expression, Reader, Resource
+from batchflow_lite.data.batch import Batch
+from batchflow_lite.errors import check_names
+from batchflow_lite.expressions import Expression, Reader
 from batchflow_lite.models.base import SAMPLE_WEIGHTS, group
 from batchflow_lite.models.metrics.base import refuse_items
-from batchflow_lite.pipeline.core import BindContext, BoundStep, State, Step, bind_all, run_all
-from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
-
-#: How many labels are counted at a time, if no code of the user's runs.
-_COUNTED_AT_ONCE = 4096
+from batchflow_lite.pipeline.core import BindContext, BoundStep
+from batchflow_lite.pipeline.steps.prepass import read_every_batch
 
 
 def takes_class_weight(model: Any) -> bool:
@@ -112,36 +107,11 @@ def _labels(targets: Any) -> tuple[np.ndarray, bool]:
 
 def _balanced(targets: Any, earlier: list[BoundStep], context: BindContext) -> dict[Any, float]:
     """Weights that give each class the same total, and the items a mean of 1."""
-    state, dataset = context.state, context.state.dataset
-    if dataset is None:
+    if context.state.dataset is None:
         raise ValueError("class_weight='balanced' counts the classes of the pipeline's dataset, and it has none.")
-    scratch, run = (
-        State(state.pipeline, state.plan, dataset, state.config.copy()),
-        RunContext(0, state.pipeline, dataset),
-    )
-    scratch.models = state.models
-    for name in state.variables.names:
-        scratch.variables.declare(name, lambda: None)
-    own = BindContext(scratch, context.batch_class, run, dataset.index)
-    binder = own.binder()
-    read = binder.reader(targets)
-    steps = bind_all(_making(binder.effects.names_read(Resource.BATCH), earlier), own)
-    effects = [binder.effects, *(each.effects for each in steps)]
-    for name in {name for each in effects for name in each.names_read(Resource.VARIABLE)}:
-        scratch.variables.values[name] = copy.deepcopy(state.variables.get(name))
-    size = max(context.run.batch_sizes, default=1) if any(each.runs_user_code for each in effects) else _COUNTED_AT_ONCE
-    make, positions = batch_factory(dataset, context.batch_class, run), dataset.index.positions
-    counts: Counter[Any] = Counter()
-    for number, start in enumerate(range(0, len(positions), size)):
-        batch = make(positions[start : start + size], number)
-        try:
-            batch = run_all(steps, batch)
-            counts.update(_count(*_labels(read(batch))))
-        except SkipBatchException:
-            continue
-        except ItemError as error:  # its row is one of this batch, and not of the one that is being trained on
-            error.item = index_of(batch).indices.item(error.row) if error.item is None else error.item
-            raise
+    counts, size = Counter[Any](), max(context.run.batch_sizes, default=1)
+    for found in read_every_batch(context.state, targets, earlier, size, lambda values: _count(*_labels(values))):
+        counts.update(found)
     counts = +counts
     return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}
 
@@ -150,20 +120,3 @@ def _count(labels: np.ndarray, is_one_hot: bool) -> dict[Any, float]:
     if is_one_hot:
         return dict(enumerate(labels.reshape(-1, labels.shape[-1]).sum(0, dtype=float).tolist()))
     return dict(zip(*(each.tolist() for each in np.unique_counts(labels)), strict=True))
-
-
-def _making(components: set[Any], earlier: list[BoundStep]) -> tuple[Step, ...]:
-    """Those of the earlier steps that these components may depend on. `None` stands for all components."""
-    needed, kept = set(components), []
-    for bound in reversed(earlier):
-        effects, step, inner = bound.effects, bound.step, list(bound.step.walk())
-        if isinstance(step, Merge):
-            raise TypeError("class_weight='balanced' cannot count the items that `merge` brings. Give a dict.")
-        written, has_model = effects.names_written(Resource.BATCH), any(each.uses_model for each in inner)
-        may_write = effects.runs_user_code and not has_model and not isinstance(step, Rebatch)
-        if may_write or isinstance(step, Join) or written & (needed | {None}) or (written and None in needed):
-            if any(getattr(each, "mode", None) == "train" for each in inner):
-                raise TypeError("class_weight='balanced' cannot count targets that come from training. Give a dict.")
-            kept.append(step)
-            needed |= {None} if effects.runs_user_code else effects.names_read(Resource.BATCH)
-    return tuple(reversed(kept))

@@ -93,8 +93,16 @@ def test_a_run_resumes_exactly_and_only_with_the_same_option(option, tmp_path):
     ],
 )
 def test_what_gives_no_weights_is_refused(values, option, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         Dataset.from_arrays(labels=values).p.run(2, **option)
+
+
+def test_the_weights_are_those_that_an_action_leaves():
+    def flip(batch):
+        batch.share = 1.0 * (batch.share == 0)
+
+    drawn = np.concatenate(batches(DATA.p.call(flip, B()), 100, n_iters=5, weights="share"))
+    assert not KINDS[drawn].any()
 
 
 def test_collect_takes_no_weights():

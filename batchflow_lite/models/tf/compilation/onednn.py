@@ -31,7 +31,7 @@ def _available() -> frozenset[str]:
 
 def _is_plain(attributes: Mapping[str, Any]) -> bool:
     def text(name: str, default: bytes) -> bytes:
-        return attributes[name].s if name in attributes else default  # type: ignore[no-any-return]
+        return attributes[name].s if name in attributes else default
 
     return bool(
         attributes["T"].type == tf.float32.as_datatype_enum
