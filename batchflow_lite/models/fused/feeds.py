@@ -13,6 +13,8 @@ from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.models.base import HYPERPARAMETERS, SAMPLE_WEIGHTS, TARGETS
 
 _NUMERIC = "fiub"
+#: As in Keras, this turns on dropout for a prediction. Its value is its key in a layout, since it changes the program.
+TRAINING = "training"
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,10 @@ def flatten_feeds(feeds: Mapping[str, Any], skipped: Collection[str]) -> tuple[L
         if type(value) is not np.ndarray:
             is_several = type(value) is tuple or (name in HYPERPARAMETERS and type(value) is list)
             parts = value.items() if isinstance(value, Mapping) else enumerate(value) if is_several else parts
+            if name == TRAINING and isinstance(value, bool | np.bool_):
+                layout.append((name, bool(value), (), np.dtype(bool)))
+                arrays.append(np.array(value))
+                continue
         for key, array in parts:
             if name in HYPERPARAMETERS:
                 array = np.array(float(array))
@@ -130,8 +136,11 @@ class FeedMapping:
         """`chosen` is the `initial_block/inputs` config; `expected` is the network's symbolic input, if it has one."""
         self.feeds = feeds
         fed: dict[str, Any] = {}
+        self.training: bool | None = None
         for number, feed in enumerate(feeds):
-            if feed.key is None:
+            if feed.name == TRAINING and isinstance(feed.key, bool):
+                self.training = feed.key
+            elif feed.key is None:
                 fed[feed.name] = number
             elif isinstance(feed.key, int):
                 fed.setdefault(feed.name, []).append(number)
@@ -140,7 +149,7 @@ class FeedMapping:
         self.targets = _take_one_of(fed, target_names(configs))
         self.weights = _take_one_of(fed, SAMPLE_WEIGHTS)
         self.learning_rate, self.loss_weights = (fed.pop(name, None) for name in HYPERPARAMETERS)
-        self._roles = ["inputs", *target_names(configs), SAMPLE_WEIGHTS[0], *HYPERPARAMETERS]
+        self._roles = ["inputs", *target_names(configs), SAMPLE_WEIGHTS[0], *HYPERPARAMETERS, TRAINING]
         self.inputs = self._arrange(self._choose(fed, configs, chosen, expected), expected)
 
         self.configs = [configs.get(feed.name if feed.key is None else feed.key, InputConfig()) for feed in feeds]
@@ -218,6 +227,8 @@ def numbers_in(structure: Any) -> list[int]:
 
 def fill(structure: Any, value_of: Callable[[int], Any]) -> Any:
     """One of a mapping's structures, with a value in place of each feed number."""
+    if structure is None:
+        return None
     if isinstance(structure, dict):
         return {key: value_of(number) for key, number in structure.items()}
     return value_of(structure) if isinstance(structure, int) else type(structure)(map(value_of, structure))

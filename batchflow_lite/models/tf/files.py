@@ -17,17 +17,24 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import UntrustedFileError
+from batchflow_lite.fingerprint import fingerprint
 from batchflow_lite.models.fused.feeds import fill
-from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf import internals, subclassed
 from batchflow_lite.models.tf.config import KEYS, apply_input_config
-from batchflow_lite.models.tf.fingerprint import parts_in
+from batchflow_lite.models.tf.fingerprint import excluded_from_weight_decay, parts_in
 from batchflow_lite.models.tf.internals import layers_in
 from batchflow_lite.models.tf.network import Network, in_precision
 from batchflow_lite.models.tf.state import get_state
+from batchflow_lite.models.tf.training.attributes import get_builds
 from batchflow_lite.models.tf.training.optimizers import chosen_optimizer, inner_optimizer
 from batchflow_lite.patching import replaced
 
-_KERAS_OBJECTS = (keras.losses.Loss, keras.optimizers.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
+_KERAS_OBJECTS = (
+    keras.losses.Loss,
+    keras.optimizers.Optimizer,
+    keras.optimizers.schedules.LearningRateSchedule,
+    keras.Metric,
+)
 _KERAS_TAG = "keras object"
 
 
@@ -35,22 +42,27 @@ def get_fields(network: Network) -> dict[str, Any]:
     """The fields that `read_model` and `read_config` rebuild a model from."""
     model = _built_model(network)
     custom = users_objects(model)
-    with tempfile.TemporaryDirectory() as folder, _lambdas_by_name(model, custom):
+    with tempfile.TemporaryDirectory() as folder, _lambdas_by_name(model, custom), ExitStack() as patches:
         path = Path(folder, "network.keras")
-        _save_checked(network, path, custom, safe_mode=True)
+        if network.own_methods:
+            patches.enter_context(subclassed.with_arguments(model))
+            patches.enter_context(subclassed.rebuilding(type(model), builds := get_builds(model)))
+        copy = _save_checked(network, path, custom, safe_mode=True)
         content = path.read_bytes()
 
-    loss, loss_weights = network.loss, network.loss_weights
     config = Config({key: network.config[key] for key in KEYS if key in network.config})
     config.pop(["frozen", "mixed_precision"], None)  # these are for making layers, and go with the model
     config.pop("device", None)  # the next machine has others
-    config.update(loss=loss, loss_weights=loss_weights)
-    config["optimizer"] = chosen_optimizer(config, model)
+    if not network.own_methods:  # whose `compile` is kept apart
+        config.update(loss=network.loss, loss_weights=network.loss_weights)
+        config["optimizer"] = chosen_optimizer(config, model)
     if network.chosen_inputs is not None:
         config["initial_block/inputs"] = network.chosen_inputs
     state = {key: value for key, value in get_state(network).items() if key != "weights"}
-    if isinstance(optimizer := inner_optimizer(config["optimizer"][0]), keras.optimizers.Optimizer):
-        state["no_weight_decay"] = [internals.is_excluded_from_weight_decay(optimizer, each) for each in model.weights]
+    if isinstance(optimizer := chosen_optimizer(config, model)[0], keras.optimizers.Optimizer):
+        state["no_weight_decay"] = excluded_from_weight_decay(optimizer, model)
+    for name, optimizer in network.other_optimizers.items():
+        state[f"no_weight_decay/{name}"] = excluded_from_weight_decay(optimizer, model)
     fields = {
         "content": content,
         "custom": custom,
@@ -59,21 +71,55 @@ def get_fields(network: Network) -> dict[str, Any]:
         "trainable": [layer.trainable for layer in layers_in(model)],
         "metrics": _compiled_metrics(model),
     }
+    if network.own_methods:
+        fields["own_steps"] = {
+            "name": type(model).__name__,
+            "builds": builds,
+            "compile": _as_plain(internals.compile_arguments(model)),
+            "attributes": _attributes_to_store(model, copy),
+        }
     return {"network": fields, "config": _as_plain(config), "state": state}
 
 
 def read_model(
-    content: bytes, custom: Mapping[str, Any], precision: Any, trainable: list[bool], metrics: str
+    content: bytes,
+    custom: Mapping[str, Any],
+    precision: Any,
+    trainable: list[bool],
+    metrics: str,
+    own_steps: Any = None,
 ) -> keras.Model:
     with tempfile.TemporaryDirectory() as folder, in_precision(precision), internals.safe_mode(True):
         path = Path(folder, "network.keras")
         path.write_bytes(content)
-        model = keras.saving.load_model(path, dict(custom), compile=False, safe_mode=True)
+        with subclassed.rebuilding(custom[own_steps["name"]], own_steps["builds"]) if own_steps else nullcontext():
+            model = _load(path, dict(custom), safe_mode=True)
     for layer, is_trainable in zip(layers_in(model), trainable, strict=True):
         layer.trainable = is_trainable
-    if json.loads(metrics):
+    if own_steps:
+        keras.Model.compile(model, **read_config(own_steps["compile"]))
+        for name, value in read_config(own_steps["attributes"]).items():
+            setattr(model, name, value)
+    elif json.loads(metrics):
         model.compile(None, **_deserialize(json.loads(metrics)))
     return model
+
+
+def _load(path: Path, custom: dict[str, Any], safe_mode: bool) -> keras.Model:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")  # the state has those
+        return keras.saving.load_model(path, custom, compile=False, safe_mode=safe_mode)
+
+
+def _attributes_to_store(model: keras.Model, copy: keras.Model) -> dict[str, Any]:
+    """The settings that `copy`, made by `__init__` alone, lacks: above all those of the model's own `compile`."""
+    subclassed.check_is_whole(model, copy)
+    ours, theirs = (_as_plain(subclassed.settings_of(each)) for each in (model, copy))
+    return {
+        name: each
+        for name, each in ours.items()
+        if name not in theirs or fingerprint(each) != fingerprint(theirs[name])
+    }
 
 
 def _compiled_metrics(model: keras.Model) -> str:
@@ -100,9 +146,11 @@ def _deserialize(config: Any) -> Any:
 
 def restore_weight_decay(network: Network, state: Mapping[str, Any]) -> None:
     """Exclude the same weights as the saved optimizer did, of which its config says nothing."""
-    if any(flags := state.get("no_weight_decay", ())):
-        optimizer = inner_optimizer(chosen_optimizer(network.config, network.model)[0])
-        optimizer.exclude_from_weight_decay(list(itertools.compress(network.model.weights, flags)))
+    model = network.model
+    optimizers = {f"no_weight_decay/{name}": each for name, each in network.other_optimizers.items()}
+    for key, optimizer in (optimizers | {"no_weight_decay": chosen_optimizer(network.config, model)[0]}).items():
+        if any(flags := state.get(key, ())) and flags != excluded_from_weight_decay(optimizer, model):
+            inner_optimizer(optimizer).exclude_from_weight_decay(list(itertools.compress(model.weights, flags)))
 
 
 def read_keras(path: Path, custom_objects: Any, trust: bool) -> keras.Model:
@@ -134,19 +182,23 @@ def export_saved_model(network: Network, path: Path) -> None:
 
 
 def _built_model(network: Network) -> keras.Model:
-    if not network.model.built:
+    if not network.has_weights:
         raise ValueError("The model has no weights to save: it is built at its first batch.")
     return network.model
 
 
-def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mode: bool) -> None:
+def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mode: bool) -> keras.Model:
+    """Write the model, and give the copy that is read back."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*includes a `lambda`")
+            warnings.filterwarnings("ignore", ".*has not yet been built")  # its own step has built it, with no call
             keras.saving.save_model(network.model, path)
         with in_precision(network.precision), internals.safe_mode(safe_mode):
-            copy = keras.saving.load_model(path, custom, compile=False, safe_mode=safe_mode)
-        sample = _sample(network) if custom and not network.layer_states else None  # a call would change those states
+            copy = _load(path, custom, safe_mode)
+        # A call would change the layers' states. A model's own step may be fed what `call` does not take.
+        can_call = custom and not network.layer_states and "train_step" not in network.own_methods
+        sample = _sample(network) if can_call else None
         outputs = [] if sample is None else [keras.tree.flatten(each(sample)) for each in (network.model, copy)]
         if outputs and not all(np.allclose(a, b, atol=1e-5, equal_nan=True) for a, b in zip(*outputs, strict=True)):
             raise ValueError("the copy read back predicts other values")
@@ -161,6 +213,7 @@ def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mod
         raise TypeError(
             f"The model would not load again, so it was not saved.{advice if custom else ''} The cause: {cause}"
         ) from error
+    return copy
 
 
 def _sample(network: Network) -> Any:
@@ -223,7 +276,7 @@ def _as_plain(value: Any) -> Any:
             return value
         return tagged
     if inspect.isfunction(value) and value in vars(keras.losses).values():
-        return value.__name__
+        return _KERAS_TAG, json.dumps(keras.saving.serialize_keras_object(value))
     return _map_parts(_as_plain, value)
 
 

@@ -13,6 +13,7 @@ from batchflow_lite.fingerprint import Fingerprint, fingerprint, is_keras_object
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.config import KEYS
 from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.training import attributes
 from batchflow_lite.models.tf.training.optimizers import chosen_optimizer, inner_optimizer
 from batchflow_lite.references import class_members, is_user_code
 
@@ -46,9 +47,8 @@ def describe_optimizer_config(network: Network) -> dict[str, Any]:
 
 
 def describe_optimizer(network: Network) -> dict[str, Any]:
-    optimizer = inner_optimizer(network.optimizer)
-    weights = enumerate(network.model.weights)
-    excluded = [number for number, each in weights if internals.is_excluded_from_weight_decay(optimizer, each)]
+    flags = excluded_from_weight_decay(network.optimizer, network.model)
+    excluded = [number for number, is_excluded in enumerate(flags) if is_excluded]
     return _describe(OPTIMIZER, network.optimizer_settings) | {f"{OPTIMIZER}/no weight decay": excluded}
 
 
@@ -58,7 +58,27 @@ def users_code(network: Network) -> str | None:
     own = list(filter(_is_users, (*parts_in(model), *settings_in(network))))
     # A layer's variables and sublayers are described elsewhere, so only its other attributes count.
     described = [(type(each), _settings_of(each)) if is_keras_object(each) else each for each in own]
-    return Fingerprint(described, ignored=[model, *network.layers, *model.variables]).digest if own else None
+    described += _own_step_settings(network) if network.own_methods else []
+    return Fingerprint(described, ignored=[model, *network.layers, *model.variables]).digest if described else None
+
+
+def _own_step_settings(network: Network) -> list[Any]:
+    """The optimizers, losses and metrics that a model's own steps may use, and any step that is set on the object."""
+    model = network.model
+    held = attributes.held(model, (keras.Optimizer, keras.Loss, keras.Metric))
+    held.pop("optimizer", None)  # described as any model's
+    found: list[Any] = [vars(model).get(method) for method in sorted(network.own_methods)]
+    for name, each in held.items():
+        found += [_describe(name, each), *((type(each), _settings_of(each)) if _is_users(each) else ())]
+        if isinstance(each, keras.Optimizer):
+            rate = internals.rate_of(inner_optimizer(each))
+            found += [excluded_from_weight_decay(each, model), rate if _is_users(rate) else None]
+    return found
+
+
+def excluded_from_weight_decay(optimizer: Any, model: keras.Model) -> list[bool]:
+    """For each weight, whether the optimizer was told not to decay it. Its config does not say."""
+    return [internals.is_excluded_from_weight_decay(inner_optimizer(optimizer), each) for each in model.weights]
 
 
 def settings_in(network: Network, also: Sequence[Any] = ()) -> list[Any]:
@@ -74,9 +94,9 @@ def parts_in(model: keras.Model) -> list[Any]:
     """The model, its layers at any depth, and the functions, initializers and the like that they hold."""
     found, seen = [model], {id(model)}
     for holder in found:
-        attributes = vars(holder).items() if isinstance(holder, _LAYER_PARTS) else ()
+        items = vars(holder).items() if isinstance(holder, _LAYER_PARTS) else ()
         # Keras keeps its own wrappers of these methods, and `compile`'s settings, on each instance.
-        held = [value for name, value in attributes if not hasattr(type(holder), name) and name != "loss"]
+        held = [value for name, value in items if not hasattr(type(holder), name) and name != "loss"]
         held += getattr(holder, "operations", []) if isinstance(holder, keras.Function) else []
         while held:
             each = held.pop()

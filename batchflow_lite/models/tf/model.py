@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from batchflow_lite.models.tf.blocks.calling import call_block
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.compilation.compiler import Compiler
 from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig
+from batchflow_lite.models.tf.internals import last_compile
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.state import build_for, get_state, get_trainable, set_state
 from batchflow_lite.models.tf.training.optimizers import inner_optimizer, use_moving_averages
@@ -25,7 +27,7 @@ from batchflow_lite.references import reachable
 
 _OWN_ATTRIBUTES = (
     "config", "exposed", "variable_ids", "is_stateful", "feature_names",
-    "_network", "_compiler", "_code", "_trainable_at_start"
+    "_network", "_compiler", "_code", "_noted_compile", "_trainable_at_start"
 )  # fmt: skip
 
 
@@ -110,7 +112,7 @@ class TFModel(FusableModel):
     def optimizer(self) -> keras.optimizers.Optimizer:
         """The Keras optimizer, with every step so far applied."""
         self._hand_out()
-        if not self._network.model.built:
+        if not self._network.has_weights:
             raise ValueError("The model is not built: it takes its input shapes from the first batch it is fed.")
         return self._network.optimizer
 
@@ -156,6 +158,8 @@ class TFModel(FusableModel):
         build_for(network, state)
         if not network.is_built:
             return {}
+        if network.own_methods and self._noted_compile is not last_compile(network.model):
+            self._note_code()  # its own `compile` may have set anything
         facts = model_fingerprint.describe_layers(network) | model_fingerprint.describe_optimizer_config(network)
         facts |= model_fingerprint.describe_optimizer(network) if network.model.trainable_weights else {}
         # A run may freeze layers as it goes, so the flags count as it found them, and as it left them.
@@ -169,7 +173,7 @@ class TFModel(FusableModel):
         return facts | {name: repr(each) for name, each in self.live_feeds.items()}
 
     def count_weights(self) -> int | None:
-        return int(self._network.model.count_params()) if self._network.is_built else None
+        return sum(math.prod(each.shape) for each in self._network.model.weights) if self._network.is_built else None
 
     def trained_variables(self) -> list[Any]:
         return list(self._network.model.trainable_weights)
@@ -180,6 +184,7 @@ class TFModel(FusableModel):
         if not network.is_built:
             return [network.source, *given] if isinstance(network.source, keras.Model) else given
         optimizers = [*given, network.current_optimizer, getattr(network.model, "optimizer", None)]
+        optimizers += network.other_optimizers.values()
         return [network.model, *network.layers, *network.model.variables, *filter(None, optimizers)]
 
     def export(self, path: Path, fmt: str) -> None:
@@ -256,11 +261,15 @@ class TFModel(FusableModel):
     def _on_built(self) -> None:
         network = self._network
         self.variable_ids = frozenset(map(id, network.model.variables))
-        self.is_stateful = any(getattr(layer, "stateful", False) for layer in network.layers)
+        has_state = any(getattr(layer, "stateful", False) for layer in network.layers)
+        self.is_stateful = has_state or bool(network.own_methods)  # which may draw random numbers as they predict
         self._trainable_at_start = get_trainable(network)
-        # Now, before tracing can change what the user's code refers to.
-        self._code = model_fingerprint.users_code(network)
+        self._note_code()  # now, before tracing can change what the user's code refers to
         self._check_if_exposed()  # the function may have put its layers away somewhere
+
+    def _note_code(self) -> None:
+        self._code = model_fingerprint.users_code(self._network)
+        self._noted_compile = last_compile(self._network.model)
 
     def _check_if_exposed(self) -> None:
         """Users can read the model if they passed it, or if their function or config leads to a layer."""

@@ -14,28 +14,24 @@ import numpy as np
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.base import Mode
 from batchflow_lite.models.fused.feeds import (
     FeedMapping,
     FeedSpec,
     InputConfig,
     declared_inputs,
     fill,
-    numbers_in,
     read_input_configs,
 )
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
+from batchflow_lite.models.tf.blocks.conv_block import guesses_signals
 from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig, apply_input_config
-from batchflow_lite.models.tf.training import optimizers
+from batchflow_lite.models.tf.training import attributes, optimizers
 from batchflow_lite.models.tf.training.outputs import read_operations
 from batchflow_lite.models.tf.training.replicas import read_devices, strategy_for
 from batchflow_lite.rng import derive_seed
 
 _POLICIES = {True: "mixed_float16", "float16": "mixed_float16", "bfloat16": "mixed_bfloat16"}
-_OWN_STEPS = {"train": ("train_step", "compute_loss"), "predict": ("predict_step",)}
-#: A square item with sides this long is more likely a picture than a signal with as many channels as steps.
-MIN_IMAGE_SIDE = 8
 
 
 class Network:
@@ -77,6 +73,14 @@ class Network:
         self.optimized: list[Any] = []
         #: The optimizer's settings before any step or checkpoint changed its rate.
         self.optimizer_settings: dict[str, Any] = {}
+        #: Which of `train_step`, `compute_loss`, `test_step` and `predict_step` the model overrides.
+        self.own_methods: frozenset[str] = frozenset()
+        #: For the random numbers that those methods draw with no generator of their own.
+        self.seed_generator: Any = None
+        #: The weights to which the model's own training step applies `optimizer`, once that is known.
+        self.applied_weights: list[Any] | None = None
+        #: The `compile`, and what was frozen, when that was found.
+        self.traced_revision: Any = None
         self._assemble, self._on_built = assemble, on_built
         self._model: keras.Model | None = None
         self._optimizer: Any = None
@@ -120,7 +124,7 @@ class Network:
     def optimizer(self) -> Any:
         """The optimizer, with its slots made. Unfreezing a layer starts a new one, as `compile` does in Keras."""
         self._follow_compile()
-        weights = self.model.trainable_weights
+        weights = self._weights_to_optimize()
         if self._optimizer is None or not optimizers.has_weights(self.optimized, weights):
             self._make_optimizer(weights, exact=False)
         return self._optimizer
@@ -137,6 +141,24 @@ class Network:
         """The optimizer that has taken the steps so far, if any."""
         self._follow_compile()
         return self._optimizer
+
+    @property
+    def other_optimizers(self) -> dict[str, Any]:
+        """Those that a model with its own step holds besides `optimizer`, by name."""
+        return attributes.other_optimizers(self.model) if self.has_own_training else {}
+
+    @property
+    def has_own_training(self) -> bool:
+        return not self.own_methods.isdisjoint(("train_step", "compute_loss"))
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the model is built, as far as it can be with no batch."""
+        return self.model.built or self.is_built
+
+    @property
+    def seed_states(self) -> list[Any]:
+        return [] if self.seed_generator is None else [self.seed_generator.state]
 
     @property
     def expected_inputs(self) -> Any:
@@ -176,22 +198,36 @@ class Network:
             self._optimizer.learning_rate, self._given_rate = rate, (self._given_rate[0], rate)
         return self._optimizer, self._compile, *[weight.trainable for weight in self._weights]
 
-    def connect(self, feeds: Sequence[FeedSpec], has_images: bool = False) -> FeedMapping:
-        """Match feeds to the model, and build it from their shapes if it has no weights yet."""
+    def count_steps(self) -> int:
+        """How many training steps the model has taken."""
+        return max(int(each.iterations) for each in (self.optimizer, *self.other_optimizers.values()))
+
+    def step_variables(self, trains: bool) -> list[tf.Variable]:
+        """The variables that a step may change."""
+        held = [self.optimizer, *self.other_optimizers.values()] if trains else []
+        found = [*self.model.variables, *self.seed_states, *(each for one in held for each in one.variables)]
+        found += attributes.other_variables(self.model).values() if self.own_methods else ()
+        return [each.value if isinstance(each, keras.Variable) else each for each in found]
+
+    def connect(self, feeds: Sequence[FeedSpec]) -> FeedMapping:
+        """Match feeds to the model, and build it from their shapes if it has no weights yet.
+
+        A model's own step may be fed other things than `call` takes, and use other layers, so that step builds it.
+        """
         mapping = FeedMapping(feeds, self.input_configs, self.chosen_inputs, self.expected_inputs)
-        if not self.is_built:
-            with self._building("weights"):
+        if not self.is_built and (not self.has_own_training or self.model.run_eagerly):
+            with self.building("weights"):
                 inputs = fill(mapping.inputs, lambda number: self._placeholder(feeds[number], mapping.configs[number]))
                 if self._model is None:
                     model = keras.Model(inputs, self._assemble(inputs))
                     self.config.refuse_unread(BLOCKS)
-                    _refuse_images_as_signals(model, mapping, has_images)
+                    _refuse_images_as_signals(model, mapping)
                     self._model = model
-                elif self._model.run_eagerly:  # its code may not be traceable
-                    self._model(keras.tree.map_structure(_zeros_like, inputs))
-                else:
+                elif not self._model.run_eagerly:
                     self._model(inputs)
-            self._finish()
+                elif attributes.can_call(self._model):  # its code may not be traceable
+                    self._model(keras.tree.map_structure(_zeros_like, inputs))
+            self.finish_building()
         return mapping
 
     def on_device(self) -> AbstractContextManager[Any]:
@@ -199,17 +235,28 @@ class Network:
         devices = self.devices if self.strategy is None else self.strategy.extended.worker_devices
         return tf.device(devices[0]) if devices else nullcontext()
 
-    def check_mode(self, mode: Mode) -> None:
-        """Refuse a model that this kind of step would run wrongly."""
-        for method in _OWN_STEPS[mode]:
-            if getattr(getattr(self.model, method), "__func__", None) is not getattr(keras.Model, method):
-                raise TypeError(
-                    f"{type(self.model).__name__} has its own `{method}`, which a pipeline would bypass. "
-                    "Move its logic into `call`, `add_loss` or the `loss` config, "
-                    "or wrap the model in a class with `train` and `predict`."
-                )
-        if mode == "train" and not self.model.trainable_weights:
-            raise ValueError("The model has no trainable weights.")
+    def finish_building(self) -> None:
+        """Take note of the model's layers and weights. Its own step may build more of them after its first call."""
+        if self.is_built and len(self._weights) == len(self.model.weights):
+            return
+        for name in ("float_dtype", "layers", "layer_states"):
+            vars(self).pop(name, None)
+        frozen = self.config.get("frozen") or ()
+        frozen = [frozen] if isinstance(frozen, str) else frozen
+        check_names("layer", frozen, [layer.name for layer in self.layers])
+        for layer in (each for each in self.layers if each.name in frozen):
+            layer.trainable = False
+        self._weights = self.model.weights
+        self.is_built = True
+        self._on_built()
+
+    def _weights_to_optimize(self) -> list[Any]:
+        if self.applied_weights is not None:
+            return self.applied_weights
+        given = getattr(self.model, "optimizer", None)
+        if self.has_own_training and given is not None and given.built:  # its step may train only some of them
+            return internals.optimized_weights(given) or list(self.model.trainable_weights)
+        return list(self.model.trainable_weights)
 
     def _follow_compile(self) -> None:
         """A `compile` of the model since it became ours takes the place of the config's loss and optimizer."""
@@ -226,7 +273,7 @@ class Network:
             self._optimizer, self.optimized, self.optimizer_settings, self._given_rate = None, [], {}, None
         if model.loss is not None:
             self.config.pop(["loss", "loss_weights"], None)
-        self._compile = internals.last_compile(model)
+        self._compile, self.applied_weights = internals.last_compile(model), None
 
     def _make_optimizer(self, weights: list[Any], exact: bool) -> None:
         with tf.init_scope(), self.on_device():
@@ -256,26 +303,22 @@ class Network:
                 and (each.default is each.empty or each.name == "config")
                 for each in parameters
             )
-            with self._building("layers"):
+            with self.building("layers"):
                 model = model(self.config) if takes_config else model()
             if not isinstance(model, keras.Model):
                 raise TypeError(f"Expected {self.source!r} to return a Keras model, found {model!r}.")
         elif self.config.get("mixed_precision"):
             raise ValueError("'mixed_precision' applies as layers are made. Pass a function that makes the model.")
         self.config.refuse_unread()
+        self.own_methods = attributes.own_methods(model)
+        if self.own_methods:
+            with self.building("steps"):
+                self.seed_generator = keras.random.SeedGenerator()
+            if not model.compiled:  # Keras's steps keep their loss in a metric that `compile` makes
+                keras.Model.compile(model, getattr(model, "optimizer", None), run_eagerly=model.run_eagerly)
         self._model, self._compile = model, internals.last_compile(model)
         if model.built:
-            self._finish()
-
-    def _finish(self) -> None:
-        frozen = self.config.get("frozen") or ()
-        frozen = [frozen] if isinstance(frozen, str) else frozen
-        check_names("layer", frozen, [layer.name for layer in self.layers])
-        for layer in (each for each in self.layers if each.name in frozen):
-            layer.trainable = False
-        self._weights = self.model.weights
-        self.is_built = True
-        self._on_built()
+            self.finish_building()
 
     def _placeholder(self, feed: FeedSpec, config: InputConfig) -> keras.KerasTensor:
         shape = feed.row_shape if config.shape is None else config.shape
@@ -294,7 +337,7 @@ class Network:
         return keras.Input(tuple(like.shape[1:]), dtype=like.dtype.name)
 
     @contextmanager
-    def _building(self, stage: str) -> Iterator[None]:
+    def building(self, stage: str) -> Iterator[None]:
         """Seed Keras and set its precision for the making of layers, and put both back afterwards."""
         state = random.getstate()
         if self.seed is not None:
@@ -323,16 +366,15 @@ def _zeros_like(tensor: keras.KerasTensor) -> tf.Tensor:
     return tf.zeros([size or 1 for size in tensor.shape], tensor.dtype)
 
 
-def _refuse_images_as_signals(model: keras.Model, mapping: FeedMapping, has_images: bool) -> None:
-    """Blocks take items of two axes for signals, which a grey image with no axis of channels is not."""
-    if not any(type(each).__name__.endswith(("Conv1D", "Pooling1D")) for each in model.layers):
+def _refuse_images_as_signals(model: keras.Model, mapping: FeedMapping) -> None:
+    """A layout cannot tell a signal with channels from a grey image with none, since both have two axes."""
+    if not guesses_signals(internals.layers_in(model)):
         return
-    for feed, config in ((mapping.feeds[each], mapping.configs[each]) for each in numbers_in(mapping.inputs)):
-        if len(shape := feed.row_shape) == 2 and config.shape is None and config.transform is None:
-            is_square = shape[0] == shape[1] and (shape[0] or 0) >= MIN_IMAGE_SIDE
-            if has_images or "image" in feed.name or is_square:
-                raise ValueError(
-                    f"The items of {feed} have the shape {shape}. If they are grey images, give them an axis of "
-                    f"channels, with `to_array()` or B.images[..., None]. If they are signals with {shape[1]} "
-                    f"channels, state that shape at 'inputs/{feed.name}/shape'."
-                )
+    for number, tensor in zip(keras.tree.flatten(mapping.inputs), model.inputs, strict=True):
+        feed = mapping.feeds[number]
+        if len(shape := feed.row_shape) == 2 and len(tensor.shape) == 3 and mapping.configs[number].shape is None:
+            raise ValueError(
+                f"The items of {feed} have the shape {shape}, which a layout can read in two ways. If they are grey "
+                "images, give them an axis of channels, with `to_array()` or B.images[..., None]. If they are "
+                f"signals with {shape[1]} channels, say so with {{'inputs/{feed.name}/shape': {shape}}} in the config."
+            )

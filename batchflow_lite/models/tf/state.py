@@ -9,7 +9,9 @@ import keras
 import numpy as np
 
 from batchflow_lite.models.fused.feeds import FeedSpec
+from batchflow_lite.models.tf.internals import optimized_weights
 from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.training import attributes
 
 
 def get_state(network: Network) -> dict[str, Any]:
@@ -26,9 +28,14 @@ def get_state(network: Network) -> dict[str, Any]:
         "trainable": get_trainable(network),
     }
     if (optimizer := network.current_optimizer) is not None:
-        numbers = {id(weight): number for number, weight in enumerate(model.weights)}
-        state["optimized"] = [numbers[id(weight)] for weight in network.optimized]
-        state["optimizer"] = [each.numpy() for each in optimizer.variables]
+        state |= _state_of(optimizer, model)
+    if network.own_methods:
+        state["own_steps"] = {
+            "builds": attributes.get_builds(model),
+            "optimizers": {name: _state_of(each, model) for name, each in network.other_optimizers.items()},
+            "variables": {name: each.numpy() for name, each in attributes.other_variables(model).items()},
+            "random": network.seed_generator.state.numpy(),
+        }
     return state
 
 
@@ -39,6 +46,10 @@ def build_for(network: Network, state: Mapping[str, Any]) -> None:
         network.first_feeds, network.first_size = feeds, state.get("batch_size")
         if not network.is_built:
             _ = network.connect(feeds) if feeds else network.model
+    if "own_steps" in state and network.own_methods:
+        with network.building("weights"):
+            attributes.build_from(network.model, state["own_steps"]["builds"])
+        network.finish_building()
 
 
 def set_state(network: Network, state: Mapping[str, Any]) -> None:
@@ -59,6 +70,10 @@ def set_state(network: Network, state: Mapping[str, Any]) -> None:
         weights = model.weights
         optimizer = network.optimizer_for([weights[number] for number in state["optimized"]])
         pairs += zip(optimizer.variables, state["optimizer"], strict=True)
+        if network.has_own_training and not model.run_eagerly:
+            network.applied_weights = network.optimized
+    if "own_steps" in state:
+        pairs += _pairs_of_own_steps(network, state["own_steps"])
     for variable, value in pairs:
         variable.assign(value)
 
@@ -66,6 +81,27 @@ def set_state(network: Network, state: Mapping[str, Any]) -> None:
 def get_trainable(network: Network) -> list[bool]:
     """The `trainable` flag of the model, then of each layer, then of each weight."""
     return [bool(each.trainable) for each in _freezable(network)]
+
+
+def _state_of(optimizer: Any, model: keras.Model) -> dict[str, Any]:
+    numbers = {id(weight): number for number, weight in enumerate(model.weights)}
+    return {
+        "optimized": [numbers[id(weight)] for weight in optimized_weights(optimizer)],
+        "optimizer": [each.numpy() for each in optimizer.variables],
+    }
+
+
+def _pairs_of_own_steps(network: Network, state: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Each further variable of a model with its own steps, and its value. The optimizers are built to have them."""
+    variables, weights = attributes.other_variables(network.model), network.model.weights
+    pairs = [(variables[name], value) for name, value in state["variables"].items()]
+    for name, optimizer in network.other_optimizers.items():
+        saved = state["optimizers"][name]
+        if saved["optimized"] and not optimizer.built:
+            with network.on_device():
+                optimizer.build([weights[number] for number in saved["optimized"]])
+        pairs += zip(optimizer.variables, saved["optimizer"], strict=True)
+    return [*pairs, (network.seed_generator.state, state["random"])]
 
 
 def _freezable(network: Network) -> list[Any]:

@@ -10,6 +10,7 @@ from keras import KerasTensor, layers
 from batchflow_lite.config import Config, Entries
 from batchflow_lite.models.fused.feeds import read_input_configs
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
+from batchflow_lite.models.tf.blocks.encoders import Encoder, encode
 from batchflow_lite.models.tf.model import TFModel
 
 Filters = Sequence[int]
@@ -112,7 +113,12 @@ class UNet(_Classifier):
 
     @classmethod
     def body(
-        cls, inputs: KerasTensor, filters: Filters = (16, 32, 64), layout: str = "cna cna", **options: object
+        cls,
+        inputs: KerasTensor,
+        filters: Filters = (16, 32, 64),
+        layout: str = "cna cna",
+        encoder: Encoder = None,
+        **options: object,
     ) -> Any:
         """Build the encoder and the decoder.
 
@@ -120,25 +126,33 @@ class UNet(_Classifier):
             inputs: The output of the initial block.
             filters: The number of filters at each level.
             layout: The layers of a level, on the way down and on the way up, as for `conv_block`.
+            encoder: A model of `keras.applications` to use as the way down: the model, its function, or its name,
+                perhaps with options. Levels beyond those of `filters` take the last number.
             **options: More options for `conv_block`.
 
         Returns:
             The tensor for the head.
         """
-        skips = [conv_block(inputs, layout, filters=filters[0], **options)]
-        for count in filters[1:]:
-            skips.append(conv_block(skips[-1], f"p {layout}", filters=count, **options))
+        if encoder is None:
+            skips = [conv_block(inputs, layout, filters=filters[0], **options)]
+            for count in filters[1:]:
+                skips.append(conv_block(skips[-1], f"p {layout}", filters=count, **options))
+        else:
+            skips = encode(inputs, encoder)
         outputs = skips.pop()
-        for count, skip in zip(filters[-2::-1], reversed(skips), strict=False):
-            outputs = layers.Concatenate()([_cropped_to(skip, conv_block(outputs, "N")), skip])
-            outputs = conv_block(outputs, layout, filters=count, **options)
+        for level, skip in reversed(list(enumerate(skips))):
+            outputs = layers.Concatenate()([_upsampled_to(skip, outputs), skip])
+            outputs = conv_block(outputs, layout, filters=filters[min(level, len(filters) - 1)], **options)
         return outputs
 
 
-def _cropped_to(like: Any, outputs: Any) -> Any:
-    """Pooling rounds an odd size up, so the way back has one too many."""
+def _upsampled_to(like: Any, outputs: Any) -> Any:
+    """Pooling rounds an odd size up, so the way back has one too many. An encoder that does not pad has too few."""
     sizes = zip(outputs.shape[1:-1], like.shape[1:-1], strict=True)
-    extra = [(0, (size or 0) - (wanted or 0)) for size, wanted in sizes]
+    extra = [(0, 2 * (size or 0) - (wanted or 0)) for size, wanted in sizes]
+    if any(end not in (0, 1) for _, end in extra):
+        return layers.Resizing(*like.shape[1:-1], interpolation="bilinear")(outputs)
+    outputs = conv_block(outputs, "N")
     if not any(end for _, end in extra):
         return outputs
     return getattr(layers, f"Cropping{len(extra)}D")(extra if len(extra) > 1 else extra[0])(outputs)

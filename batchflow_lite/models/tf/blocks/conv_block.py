@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -22,6 +23,7 @@ _SINGLE = ("filters", "units", "dropout_rate", "activation")
 #: BatchFlow 0.10's names.
 _SYNONYMS = {"channels": "filters", "features": "units", "stride": "strides", "pool_stride": "pool_strides"}
 _JOINS = {"+": layers.Add, "*": layers.Multiply, ".": layers.Concatenate, "|": layers.Concatenate}
+_from_layouts: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 
 
 def _spatial(name: str, rank: int) -> Any:
@@ -110,10 +112,17 @@ def conv_block(inputs: keras.KerasTensor, layout: str = "", **options: object) -
                 )
             arguments = [next(values[name]) for name in _options_of(letter)]
             for layer in _LETTERS[letter](len(outputs.shape) - 2, *arguments):
+                _from_layouts.add(layer)
                 outputs = layer(outputs)
     if branches:
         raise ValueError(f"The layout {layout!r} has an 'R' with no '+', '*' or '.' to end it.")
     return outputs
+
+
+def guesses_signals(made: Iterable[keras.Layer]) -> bool:
+    """Whether a layout made layers for signals, and no layer of the user's own shows that the items are signals."""
+    for_signals = [each for each in made if "1D" in type(each).__name__ or isinstance(each, layers.RNN)]
+    return bool(for_signals) and all(each in _from_layouts for each in for_signals)
 
 
 def _options_of(letter: str) -> list[str]:
@@ -128,4 +137,6 @@ def _shortcut(start: keras.KerasTensor, end: keras.KerasTensor, any_channels: bo
         return layers.Dense(end.shape[-1])(start)
     sizes = zip(start.shape[1:-1], end.shape[1:-1], strict=True)
     strides = [round(before / after) if before and after else 1 for before, after in sizes]
-    return _spatial("Conv{}D", len(strides))(end.shape[-1], 1, strides)(start)
+    layer = _spatial("Conv{}D", len(strides))(end.shape[-1], 1, strides)
+    _from_layouts.add(layer)
+    return layer(start)

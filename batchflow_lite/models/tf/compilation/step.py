@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from batchflow_lite.errors import check_names
+from batchflow_lite.errors import UnknownNameError, check_names, nearest, unknown
 from batchflow_lite.models.base import TARGETS, Mode
 from batchflow_lite.models.fused.checks import RangeCheck
 from batchflow_lite.models.fused.feeds import FeedMapping, fill, numbers_in
+from batchflow_lite.models.tf.compilation.layer_calls import find_layers, keeping_weights, recording
 from batchflow_lite.models.tf.config import apply_input_config
 from batchflow_lite.models.tf.internals import mask_of, with_mask
 from batchflow_lite.models.tf.network import Network
-from batchflow_lite.models.tf.training.losses import OutputLoss, names_one_loss
+from batchflow_lite.models.tf.training.losses import names_one_loss, read_losses
 from batchflow_lite.models.tf.training.microbatch import (
     DIVIDED,
     BackwardPass,
@@ -39,10 +41,14 @@ class StepFunction:
         self.network, self.mapping = network, mapping
         self._model, self._fetches = network.model, fetches
         self.trains = mode == "train"
+        if self.trains and mapping.training is not None:
+            raise ValueError("`training` is for predictions. To keep a layer out of training, freeze it.")
         if self.trains:
-            update = functools.partial(apply_gradients, network.optimizer, self._model.trainable_weights)
-            # Most of a trace is the optimizer's, so all batch sizes share that part.
-            self._update = update if self._model.run_eagerly else tf.function(update, autograph=False)
+            self._prepare_update()
+        found = {name: find_layers(self._model, name) for name in fetches}
+        self._layers = {name: layers[0] for name, layers in found.items() if len(layers) == 1}
+        #: What each of those layers returned at each of its calls.
+        self._layer_outputs: dict[str, list[Any]] = {}
         # These three are filled in as the step is traced.
         self._outputs: dict[Any, Output] = {}
         #: What the step checks of its own values. If anything, its last result is the number of the one that fails.
@@ -54,18 +60,14 @@ class StepFunction:
         }
 
     def __call__(self, *fed: tf.Tensor) -> list[Any]:
-        with self.network.on_device():
-            tensors = self._prepare(fed)
+        with self.network.on_device(), keeping_weights(self.network) if self.mapping.training else nullcontext():
+            tensors, self._layer_outputs = self._prepare(fed), {}
             failures: dict[str, tf.Tensor] = {}
-            if self.trains:
-                loss, output = self._train(tensors, failures)
-            else:
-                output = self._forward(tensors)
-                loss = self._loss(tensors, output) if "loss" in self._fetches else None
-            results = [loss if name == "loss" else self._fetch(name, tensors, output) for name in self._fetches]
-            for name, tensor in self._by_name(output).items() if output is not None else ():
-                failures.update(self._outputs[name].checks(tensor, self._targets(tensors).get(name)))
-            return self._with_failures(results, failures)
+            logs, output = self._run(tensors, failures)
+            results = [
+                logs[each] if each in logs else self._fetch(each, tensors, output, logs) for each in self._fetches
+            ]
+            return self._with_failures(results, failures | self._output_failures(tensors, output))
 
     def loss_if_finite(self, *fed: tf.Tensor) -> tf.Tensor:
         """The loss with no update, or NaN if a gradient is not finite."""
@@ -90,12 +92,38 @@ class StepFunction:
             results[0] = tf.where(number > 0, tf.constant(float("nan"), results[0].dtype), results[0])
         return [*results, number]
 
-    def _train(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        network, rate = self.network, self.mapping.learning_rate
-        if rate is not None:
-            if network.config.get("decay") is not None:
+    def _output_failures(self, tensors: Sequence[tf.Tensor], output: Any) -> dict[str, tf.Tensor]:
+        named = {} if output is None else self._by_name(output)
+        checked = ((name, tensor) for name, tensor in named.items() if self._outputs[name].has_checks)
+        return {
+            problem: has_failed
+            for name, tensor in checked
+            for problem, has_failed in self._outputs[name].checks(tensor, self._targets(tensors).get(name))
+        }
+
+    def _run(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> tuple[dict[str, Any], Any]:
+        """Take the step. It gives some values by name, the loss among them if it is fetched, and the model's output."""
+        if self.trains:
+            loss, output = self._train(tensors, failures)
+            return {"loss": loss}, output
+        output = self._forward(tensors)
+        return {"loss": self._loss(tensors, output)} if "loss" in self._fetches else {}, output
+
+    def _prepare_update(self) -> None:
+        self._optimizer = self.network.optimizer
+        update = functools.partial(apply_gradients, self._optimizer, self._model.trainable_weights)
+        # Most of a trace is the optimizer's, so all batch sizes share that part.
+        self._update = update if self._model.run_eagerly else tf.function(update, autograph=False)
+
+    def _set_learning_rate(self, tensors: Sequence[tf.Tensor]) -> None:
+        if self.mapping.learning_rate is not None:
+            if self.network.config.get("decay") is not None:
                 raise ValueError("The learning rate cannot follow both an expression and a `decay`. Give one.")
-            network.optimizer.learning_rate = tensors[rate][0]
+            self._optimizer.learning_rate = tensors[self.mapping.learning_rate][0]
+
+    def _train(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> tuple[tf.Tensor, Any]:
+        network = self.network
+        self._set_learning_rate(tensors)
         if network.strategy is None:
             loss, output, gradients = self._backward_on_part(tensors)
         else:
@@ -110,7 +138,7 @@ class StepFunction:
         return loss, output
 
     def _has_unknown_loss(self) -> bool:
-        return any(each.loss is not None and each.loss.is_mean_over_items is None for each in self._outputs.values())
+        return any(loss.is_mean_over_items is None for each in self._outputs.values() for loss in each.losses)
 
     def _needs_whole_output(self) -> bool:
         has_checks = any(each.has_checks for each in self._outputs.values())
@@ -145,18 +173,28 @@ class StepFunction:
         return BackwardPass(loss, output, tape.gradient(scaled, self._model.trainable_weights))
 
     def _forward(self, tensors: Sequence[tf.Tensor]) -> Any:
-        output = self._model(fill(self.mapping.inputs, tensors.__getitem__), training=self.trains)
-        if not self._outputs:
-            named, config = self._by_name(output), self.network.loss
-            if config is None or names_one_loss(config):
-                losses = dict.fromkeys(named, config)
-            else:
-                losses = _spread(config, named, "losses", has_order=self._has_order(output))
-            for name, tensor in named.items():
-                loss = None if losses.get(name) is None else OutputLoss(losses[name])
-                self._outputs[name] = Output(name, tensor, loss)
-            self._outputs_have_order = _is_ordered(output)
-        return keras.tree.map_structure(_widen, output)
+        with recording(self._layers, self._layer_outputs):
+            output = self._call_model(fill(self.mapping.inputs, tensors.__getitem__))
+        self._describe_outputs(output)
+        return keras.tree.map_structure(widen, output)
+
+    def _call_model(self, inputs: Any) -> Any:
+        return self._model(inputs, training=self.trains or bool(self.mapping.training))
+
+    def _loss_config(self) -> Any:
+        return self.network.loss
+
+    def _describe_outputs(self, output: Any) -> None:
+        if self._outputs:
+            return
+        named, config = self._by_name(output), self._loss_config()
+        if config is None or names_one_loss(config) or (len(named) == 1 and isinstance(config, list | tuple)):
+            losses = dict.fromkeys(named, config)
+        else:
+            losses = _spread(config, named, "losses", has_order=self._has_order(output))
+        for name, tensor in named.items():
+            self._outputs[name] = Output(name, tensor, read_losses(losses.get(name)))
+        self._outputs_have_order = _is_ordered(output)
 
     def _has_order(self, output: Any) -> bool:
         """Keras sorts a dict of outputs to match a list of losses, so a `compile` means that order."""
@@ -219,7 +257,7 @@ class StepFunction:
         has_loss = any(each.loss is not None for each in self._outputs.values())
         return {name: tensors[feed] for name, feed in self._target_feeds().items()} if has_loss else {}
 
-    def _fetch(self, name: str, tensors: Sequence[tf.Tensor], output: Any) -> Any:
+    def _fetch(self, name: str, tensors: Sequence[tf.Tensor], output: Any, logs: Mapping[str, Any]) -> Any:
         operations, named = self.network.operations, self._by_name(output) if output is not None else {}
         if name == "weights":
             return [tf.identity(weight.value) for weight in self._model.weights]
@@ -228,6 +266,11 @@ class StepFunction:
         operation = operations.get(name)
         if name == "predictions/scored":
             operation = operations["predictions"] if self.network.config.get("predictions") else Output.scored
+        if operation is not None and output is None:
+            raise ValueError(
+                f"Cannot fetch {name!r}: the step does not call the model exactly once, so it has no one output. "
+                f"It returns {', '.join(logs)}."
+            )
         if callable(operation):
             results = [operation(self._outputs[key], tensor) for key, tensor in named.items()]
             result = keras.tree.pack_sequence_as(output, results)
@@ -236,15 +279,30 @@ class StepFunction:
             return named[name]
         if (operation or name) in _SCORING and name.removeprefix("loss/") not in named:
             return self._fetch_for_scoring(operation or name, tensors, named)
-        if name.startswith("loss/"):
+        if name.startswith("loss/") and output is not None:
             losses = {f"loss/{key}": each for key, each in self._output_losses(tensors, output).items()}
             check_names("fetch", [name], losses)
             return tf.reduce_mean(losses[name])
         has_metrics = self.mapping.targets is not None and self._model.compiled
         scores = self._compiled_metrics(tensors, output) if has_metrics else {}
-        names = [*operations, *(named if len(named) > 1 else ()), *scores, "loss", "weights", "learning_rate"]
-        check_names("fetch", [name], names)
-        return scores[name]
+        if name in scores:
+            return scores[name]
+        if find_layers(self._model, name):
+            return self._layer_output(name)
+        names = [*operations, *(named if len(named) > 1 else ()), *scores, *logs, "loss", "weights", "learning_rate"]
+        layers = nearest(name, [layer.name for layer in self.network.layers])
+        raise UnknownNameError(unknown("fetch", name, list(dict.fromkeys([*names, *layers]))))
+
+    def _layer_output(self, name: str) -> Any:
+        """A tuple, for a layer that is called several times."""
+        if name not in self._layers:
+            raise ValueError(f"Several layers are called {name!r}. Say which model holds it, as in 'encoder/{name}'.")
+        if self.trains and self.network.divides_batches:
+            raise ValueError(f"{DIVIDED}, the output of the layer {name!r} can be fetched only in prediction.")
+        if name not in self._layer_outputs:
+            raise ValueError(f"The layer {name!r} has no output: this step calls it only inside a loop, or not at all.")
+        calls = [tuple(each) if isinstance(each, list) else each for each in self._layer_outputs[name]]
+        return keras.tree.map_structure(widen, calls[0] if len(calls) == 1 else tuple(calls))
 
     def _fetch_for_scoring(self, name: str, tensors: Sequence[tf.Tensor], named: Mapping[Any, tf.Tensor]) -> Any:
         mapping = self.mapping
@@ -276,8 +334,7 @@ class StepFunction:
         """This batch's value of each metric that the network was compiled with."""
         mapping, named, known = self.mapping, self._by_name(output), self._targets(tensors)
         inputs, targets, weights = (
-            None if each is None else fill(each, tensors.__getitem__)
-            for each in (mapping.inputs, mapping.targets, mapping.weights)
+            fill(each, tensors.__getitem__) for each in (mapping.inputs, mapping.targets, mapping.weights)
         )
         masked = [
             with_mask(tf.identity(tensor), self._outputs[name].mask(known[name], tensor)) if name in known else tensor
@@ -301,7 +358,7 @@ def _is_ordered(output: Any) -> bool:
     return not isinstance(output, Mapping) or isinstance(output, OrderedDict) or len(output) == 1
 
 
-def _widen(output: tf.Tensor) -> tf.Tensor:
+def widen(output: tf.Tensor) -> tf.Tensor:
     """A mixed-precision output as float32."""
     is_half = output.dtype in (tf.float16, tf.bfloat16)
     return with_mask(tf.cast(output, tf.float32), mask_of(output)) if is_half else output

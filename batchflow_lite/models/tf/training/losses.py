@@ -65,11 +65,26 @@ def names_one_loss(value: Any) -> bool:
     return True
 
 
-class OutputLoss:
-    """One output's loss, and what it says about that output."""
+def read_losses(config: Any) -> list[OutputLoss]:
+    """The terms of one output's loss. A list is a sum, whose terms may have the option `weight`."""
+    if config is None or names_one_loss(config) or isinstance(config, Mapping):
+        return [] if config is None else [OutputLoss(*name_and_options(config, "loss"))]
+    terms = []
+    for kind, options in (name_and_options(each, "loss") for each in config if each is not None):
+        weight = options.pop("weight", 1)
+        terms.append(OutputLoss(kind, options, weight))
+    is_mixed = any(each.is_binary for each in terms) and any(each.is_categorical for each in terms)
+    if is_mixed or {True, False} <= {each.from_logits for each in terms}:
+        names = ", ".join(each.name for each in terms)
+        raise ValueError(f"The losses {names} cannot be added, since they disagree on what the output holds.")
+    return terms
 
-    def __init__(self, config: Any) -> None:
-        kind, options = name_and_options(config, "loss")
+
+class OutputLoss:
+    """A term of one output's loss, and what it says about that output."""
+
+    def __init__(self, kind: Any, options: dict[str, Any], weight: float = 1) -> None:
+        self.weight = weight
         if inspect.isfunction(kind) and kind.__module__.startswith("keras.") and not options:
             kind = kind.__name__
         if isinstance(kind, str):
@@ -77,7 +92,7 @@ class OutputLoss:
         if inspect.isclass(kind):
             kind, options = _construct(kind, options), {}
         if not callable(kind) and not isinstance(kind, str):
-            raise TypeError(f"Expected a name, a Keras loss or a function as 'loss', found {config!r}.")
+            raise TypeError(f"Expected a name, a Keras loss or a function as 'loss', found {kind!r}.")
         self._kind, self._options = kind, options
         self._is_keras = type(kind) in _KERAS_NAMES.values()
         settings = options if isinstance(kind, str) else kind.get_config() if self._is_keras else {}
@@ -119,13 +134,16 @@ class OutputLoss:
             raise TypeError("The targets are text, and a loss needs numbers. Encode them as class numbers first.")
         loss = self._cross_entropy(targets, output, from_logits) if isinstance(self._kind, str) else self._kind
         is_keras, limit = type(loss) in _KERAS_NAMES.values(), None
-        if isinstance(loss, _SPARSE):
+        is_overlap = is_keras and isinstance(loss, _OVERLAPS)
+        has_labels = is_overlap and output.shape.rank > 1 and output.shape[-1] > 1 and not shapes_match(targets, output)
+        if isinstance(loss, _SPARSE) or has_labels:
             axis = self.class_axis % output.shape.rank
             if config.classes not in (None, output.shape[axis]):
                 found = output.shape[axis]
                 raise ValueError(f"The targets have {config.classes} classes, but the model has {found} outputs.")
             limit = LabelRange(output.shape[axis] - 1, whole=True, ignored=self.ignored)
             targets = align(targets, output, without_axis=axis)
+            targets = tf.one_hot(tf.cast(targets, tf.int32), output.shape[axis]) if has_labels else targets
         elif not is_keras and not shapes_match(targets, output):
             targets = _check_own_shape(targets, output, config)
         elif not isinstance(loss, _OWN_SHAPES):
@@ -133,7 +151,7 @@ class OutputLoss:
             limit = LabelRange(1, whole=False) if isinstance(loss, _BINARY + _ONE_HOT + _OVERLAPS) else None
         if output.shape.rank == 1 and is_keras:  # Keras would average items before weighing
             targets, output = targets[:, None], output[:, None]
-        if is_keras and isinstance(loss, _OVERLAPS) and (mask := mask_of(output)) is not None:
+        if is_overlap and (mask := mask_of(output)) is not None:
             # These sum over positions, so Keras's weighing afterwards cannot leave out the padding.
             kept = broadcast_to_rank(mask, output)
             targets, output = tf.cast(targets, output.dtype) * kept, with_mask(output * kept, None)

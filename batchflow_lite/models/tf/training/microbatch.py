@@ -25,7 +25,7 @@ class BackwardPass(NamedTuple):
 
 def check_can_be_divided(model: keras.Model, outputs: Iterable[Output], tensors: Any, is_microbatch: bool) -> None:
     """Refuse a model, just called on a part of a batch, unless the parts add up to the whole batch's step."""
-    for loss in (each.loss for each in outputs if each.loss is not None):
+    for loss in (loss for each in outputs for loss in each.losses):
         if loss.is_mean_over_items is False:
             raise ValueError(f"{DIVIDED}, the loss must be a mean over items, and this {loss.name} is not.")
     if any(mask_of(each) is not None for each in tf.nest.flatten(tensors)):

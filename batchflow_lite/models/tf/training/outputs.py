@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -27,11 +27,13 @@ class Output:
     Args:
         name: The output's name.
         tensor: The output as the network gave it.
-        loss: Its loss, if it has one.
+        losses: The terms of its loss, if it has one.
     """
 
-    def __init__(self, name: Any, tensor: tf.Tensor, loss: OutputLoss | None) -> None:
-        self.name, self.loss = name, loss
+    def __init__(self, name: Any, tensor: tf.Tensor, losses: Sequence[OutputLoss]) -> None:
+        self.name, self.losses = name, losses
+        #: The term that says most about the output.
+        self.loss = loss = max(losses, key=_rank, default=None)
         self._activation = activation = activation_of(tensor)
         self._has_logits = has_logits(tensor)
         self._stated = None if loss is None else loss.from_logits
@@ -61,7 +63,7 @@ class Output:
 
     @property
     def _normalizes_for_loss(self) -> bool:
-        return self.loss is not None and self.loss.needs_probabilities and not self._is_probability
+        return any(each.needs_probabilities for each in self.losses) and not self._is_probability
 
     def compute_loss(
         self, targets: tf.Tensor, tensor: tf.Tensor, weights: tf.Tensor | None, config: InputConfig
@@ -71,9 +73,17 @@ class Output:
             self._use()
         if self._stated and self._is_probability and not self._has_logits:
             raise ValueError(f"The loss has from_logits=True, but the output {self.name!r} holds probabilities.")
-        if self._normalizes_for_loss:
-            tensor = with_mask(self.proba(tensor), mask_of(tensor))
-        return self.loss(targets, tensor, weights, config, from_logits=not self._is_probability)
+        values, limits, ignored = [], [], self.loss.ignored
+        for loss in self.losses:
+            given = tensor
+            if loss.needs_probabilities:  # a label that one term ignores is no class for the others
+                mask = mask_of(tensor) if ignored is None else self.mask(targets, tensor)
+                given = with_mask(tf.identity(self.proba(tensor)), mask)
+            value, limit = loss(targets, given, weights, config, from_logits=not self._is_probability)
+            values.append(value if loss.weight == 1 else value * loss.weight)
+            limits += [limit] if limit is not None and (loss is self.loss or ignored is None) else []
+        total = values[0] if len(values) == 1 else tf.add_n([tf.reduce_sum(each) for each in values])
+        return total, next(iter(limits), None)
 
     def proba(self, tensor: tf.Tensor) -> tf.Tensor:
         self._use()
@@ -86,6 +96,8 @@ class Output:
         return self.proba(tensor) if self.loss is not None and self.loss.compares_probabilities else tensor
 
     def labels(self, tensor: tf.Tensor) -> tf.Tensor:
+        if not tensor.dtype.is_floating:  # a model's own `predict_step` may have chosen them
+            return tf.cast(tensor, tf.int64)
         if not self._is_binary:
             return tf.argmax(tensor, self._axis)
         if self.loss is not None and self.loss.is_regression and not self._is_probability:
@@ -134,7 +146,7 @@ class Output:
             is_distribution = (tensor >= 0) & (abs(tf.reduce_sum(tensor, self._axis, keepdims=True) - 1) < 1e-4)
             say = say.replace("True", "False")
             yield f"{subject} is taken for logits, but it holds probabilities. {say}", tf.reduce_all(is_distribution)
-        if self._normalizes_for_loss and targets is not None:
+        if self._normalizes_for_loss and targets is not None and shapes_match(targets, tensor):
             advice = "If an item can have several classes, end the model with a sigmoid."
             is_wrong = tf.reduce_sum(tf.cast(align(targets, tensor), tf.float32), self._axis) > 1 + TOLERANCE
             yield (
@@ -153,6 +165,10 @@ class Output:
         self._is_used = True
         if self._activation.is_direct and self._activation.low == 1:
             raise ValueError(f"The output {self.name!r} is a softmax of one unit, which is always 1. Use a sigmoid.")
+
+
+def _rank(loss: OutputLoss) -> tuple[bool, ...]:
+    return loss.from_logits is not None, loss.is_binary or loss.is_categorical, loss.compares_probabilities
 
 
 #: A function of an output and its tensor.

@@ -83,9 +83,18 @@ def test_networks_learn_and_load_without_trust(kind, config, target, tmp_path):
     assert (bars() >> load(tmp_path / "p.bfl")).collect(B.logits.argmax(-1) == B(target)).mean() > 0.95
 
 
-def test_grey_images_are_not_taken_for_signals():
-    config, items = {"head/units": 2, "body/filters": [2], "body/depth": 1}, np.zeros((2, 12, 9))
-    with pytest.raises(ValueError, match="axis of channels"):
-        VGG(config).predict(images=items)
-    assert VGG(config).predict(signals=items).shape == (2, 2)
-    assert VGG(config | {"inputs/images/shape": (12, 9)}).predict(images=items).shape == (2, 2)
+@pytest.mark.parametrize("shape", [(12, 9), (4, 4)])
+def test_a_layout_does_not_guess_between_grey_images_and_signals(shape):
+    config, items = {"head/units": 2, "body/filters": [2], "body/depth": 1}, np.zeros((2, *shape))
+    with pytest.raises(ValueError, match=r"axis of channels.*'inputs/inputs/shape': \(\d+, \d+\)"):
+        VGG(config).predict(items)
+    assert VGG(config | {"inputs/inputs/shape": shape}).predict(items).shape == (2, 2)
+
+
+def test_a_layer_for_signals_that_the_user_wrote_is_no_guess():
+    class Signals(TFModel):
+        @classmethod
+        def body(cls, inputs):
+            return keras.layers.Conv1D(2, 3)(inputs)
+
+    assert Signals({"head": {"layout": "pf", "units": 2}}).predict(images=np.zeros((2, 9, 9))).shape == (2, 2)

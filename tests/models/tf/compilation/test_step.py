@@ -114,15 +114,6 @@ def test_a_compiled_model_brings_its_loss_optimizer_and_metrics():
     assert pipeline.v("mae")[0] == pytest.approx(expected, 1e-5)
 
 
-def test_a_models_own_train_step_is_refused():
-    class Custom(Subclassed):
-        def train_step(self, data):
-            return {}
-
-    with pytest.raises(TypeError, match="its own `train_step`"):
-        training(DATA, Custom).run(10)
-
-
 @pytest.mark.parametrize("piece", [4, 5, 30])
 def test_microbatches_give_the_whole_batchs_step(piece):
     whole, pieces = (

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 from batchflow_lite.models.tf import TFModel
@@ -99,3 +100,35 @@ def test_an_ignored_class_is_no_bad_label_and_text_is():
     assert model.predict(X, LABEL - 1, fetches="loss") == pytest.approx(float(loss(LABEL - 1, model.predict(X))))
     with pytest.raises(TypeError, match="targets are text"):
         model.train(X, LABEL.astype(str))
+
+
+IMAGES = np.random.default_rng(0).normal(size=(2, 4, 4, 3)).astype("float32")
+MASKS = np.random.default_rng(1).integers(3, size=(2, 4, 4))
+
+
+def pixel_loss(loss, masks=MASKS):
+    network = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Identity()])
+    return TFModel({"loss": loss}, network).predict(IMAGES, masks, fetches="loss")
+
+
+def dice_by_hand(kept=Ellipsis, axis=None):
+    shares, one_hot = softmax(IMAGES, -1)[kept], np.eye(3)[MASKS][kept]
+    return np.mean(1 - 2 * np.sum(shares * one_hot, axis) / np.sum(shares + one_hot, axis))
+
+
+def test_dice_takes_masks_of_class_numbers():
+    assert pixel_loss("dice", MASKS[..., None]) == pytest.approx(dice_by_hand(), 1e-5)
+    assert pixel_loss(("dice", {"axis": (0, 1, 2)})) == pytest.approx(dice_by_hand(axis=(0, 1, 2)), 1e-5)
+    with pytest.raises(ValueError, match="has the label 3"):
+        pixel_loss("dice", MASKS + 1)
+
+
+def test_a_list_of_losses_for_one_output_is_their_sum():
+    entropies = -np.log(np.take_along_axis(softmax(IMAGES, -1), MASKS[..., None], -1))
+    expected = entropies.mean() + dice_by_hand() / 2
+    assert pixel_loss([("dice", {"weight": 0.5}), "ce"]) == pytest.approx(expected, 1e-5)
+    expected = entropies[MASKS != 1].mean() + dice_by_hand(MASKS != 1)
+    ignoring = pixel_loss([("ce", {"ignore_class": 255}), "dice"], np.where(MASKS == 1, 255, MASKS))
+    assert ignoring == pytest.approx(expected, 1e-5)
+    with pytest.raises(ValueError, match="disagree"):
+        pixel_loss(["ce", "bce"])

@@ -1,0 +1,305 @@
+"""Running a Keras model's own `train_step`, `compute_loss`, `test_step` or `predict_step` as a step."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from batchflow_lite.errors import nearest
+from batchflow_lite.models.base import Mode
+from batchflow_lite.models.fused.feeds import FeedMapping, FeedSpec, InputConfig, fill
+from batchflow_lite.models.tf import internals
+from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
+from batchflow_lite.models.tf.compilation.graphs import written_variables
+from batchflow_lite.models.tf.compilation.layer_calls import recording
+from batchflow_lite.models.tf.compilation.seeded_random import drawing_from
+from batchflow_lite.models.tf.compilation.step import StepFunction, widen
+from batchflow_lite.models.tf.network import Network
+from batchflow_lite.models.tf.training import attributes
+from batchflow_lite.models.tf.training.losses import names_one_loss
+from batchflow_lite.models.tf.training.outputs import ACCURACY
+from batchflow_lite.patching import replaced
+
+#: The config keys that act on `model.optimizer`.
+_OPTIMIZER_KEYS = ("optimizer", "decay", "clip_norm", "clip_value")
+_MODEL = "predictions"
+
+
+def make_step(network: Network, mapping: FeedMapping, mode: Mode, fetches: Sequence[str]) -> StepFunction:
+    """The step for this model: through its own methods, if it has any for this mode."""
+    is_own = network.has_own_training if mode == "train" else network.own_methods
+    return (OwnStep if is_own else StepFunction)(network, mapping, mode, fetches)
+
+
+def prepare(network: Network, feeds: Sequence[FeedSpec], size: int, mode: Mode, fetches: Sequence[str]) -> None:
+    """Build what a model's own step would build at its first batch, and refuse a step that would run wrongly."""
+    model = network.model
+    if mode == "train" and network.has_own_training:
+        _check_config(network)
+    is_new = mode == "train" and network.has_own_training and network.traced_revision != _revision(model)
+    if (is_new or not network.is_built) and not model.run_eagerly:
+        with network.building("weights"):
+            _DryRun(network, network.connect(feeds), mode, fetches).trace(size)
+    if mode == "train" and not model.trainable_weights:
+        raise ValueError("The model has no trainable weights.")
+
+
+class OwnStep(StepFunction):
+    """Calls the model's methods as `fit`, `evaluate` and `predict` do. What they return is fetched by name."""
+
+    def __init__(self, network: Network, mapping: FeedMapping, mode: Mode, fetches: Sequence[str]) -> None:
+        super().__init__(network, mapping, mode, fetches)
+        if mapping.training and "predict_step" in network.own_methods:
+            raise ValueError("The model has its own `predict_step`, so pass `training=True` to its layers there.")
+        self._has_used_loss = False
+
+    def __call__(self, *fed: tf.Tensor) -> list[Any]:
+        with drawing_from(self.network.seed_generator):
+            results = super().__call__(*fed)
+        self.network.finish_building()
+        return results
+
+    def _run(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> tuple[dict[str, Any], Any]:
+        if self.trains:
+            self._set_learning_rate(tensors)
+            with replaced(self._model, "optimizer", self._optimizer):
+                return self._run_method("train_step", tensors, failures)
+        output, logged = None, set(self._model.metrics_names)
+        is_logged = [name in logged or "loss" in name.split("/")[-1] for name in self._fetches]
+        if not all(is_logged) and (attributes.can_call(self._model) or "predict_step" in self.network.own_methods):
+            output = self._forward(tensors)
+        known = {*self.network.operations, *self._layer_outputs, "weights", "learning_rate"}
+        known.update(() if output is None else self._by_name(output))
+        known -= {ACCURACY} if "test_step" in self.network.own_methods else set()
+        missing = [
+            name for name in self._fetches if name not in known and not name.startswith(("loss/", "predictions/"))
+        ]
+        if not missing:
+            return {}, output
+        try:
+            logs, tested = self._run_method("test_step", tensors, failures)
+        except Exception as error:
+            error.add_note(self._why_tested(missing[0], known))
+            raise
+        return logs, tested if output is None else output
+
+    def _why_tested(self, name: str, known: set[str]) -> str:
+        reason = f"{name!r} is no output of the model, so `test_step` was run to find it."
+        if match := nearest(name, known):
+            return f"{reason} Did you mean {match[0]!r}?"
+        is_own = "test_step" in self.network.own_methods
+        return reason if is_own else f"{reason} The model has only Keras's, which needs targets and a loss."
+
+    def _call_model(self, inputs: Any) -> Any:
+        if "predict_step" not in self.network.own_methods:
+            return super()._call_model(inputs)
+        return self._model.predict_step(keras.utils.pack_x_y_sample_weight(keras.tree.lists_to_tuples(inputs)))
+
+    def _loss_config(self) -> Any:
+        """Losses by name or position are for what `call` returns, which need not be what `predict_step` does."""
+        config = self.network.loss
+        return config if names_one_loss(config) or "predict_step" not in self.network.own_methods else None
+
+    def _run_method(
+        self, method: str, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]
+    ) -> tuple[dict[str, Any], Any]:
+        """What `train_step` or `test_step` returns for this batch alone, and the model's output if it has one."""
+        model, mapping, calls = self._model, self.mapping, dict[str, list[Any]]()
+        parts = [fill(each, tensors.__getitem__) for each in (mapping.inputs, mapping.targets, mapping.weights)]
+        x, y, weights = keras.tree.lists_to_tuples(parts)
+        data = keras.utils.pack_x_y_sample_weight(x, y) if weights is None else (x, y, weights)
+        model.reset_metrics()
+        with (
+            recording({_MODEL: model}, calls),
+            recording(self._layers, self._layer_outputs),
+            self._with_config_loss(tensors, failures),
+        ):
+            logs = _flat_logs(getattr(model, method)(data), method)
+        logs["loss"] = tf.cast(_loss_in(logs, method), self.network.float_dtype)
+        if len(outputs := calls.get(_MODEL, ())) != 1 or logs.keys() >= set(self._fetches):
+            return logs, None
+        self._describe_outputs(outputs[0])
+        return logs, keras.tree.map_structure(widen, outputs[0])
+
+    @contextmanager
+    def _with_config_loss(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> Iterator[None]:
+        """In this block the `loss` config, if there is one, takes the place of the loss of `compile`."""
+        if self.network.config.get("loss") is None:
+            yield
+            return
+        with internals.with_compiled_loss(self._model, functools.partial(self._config_loss, tensors, failures)):
+            yield
+        if self.trains and not self._has_used_loss:
+            raise ValueError("The config has a 'loss', but the model never calls Keras's `compute_loss`. Remove it.")
+
+    def _config_loss(
+        self, fed: list[tf.Tensor], failures: dict[str, tf.Tensor], targets: Any, output: Any, weights: Any
+    ) -> tf.Tensor:
+        """The step may pass any targets, so those that are no feeds count as further ones."""
+        tensors, mapping = list(fed), copy.copy(self.mapping)
+
+        def number_of(tensor: tf.Tensor) -> int:
+            tensors.append(tensor)
+            return next(number for number, each in enumerate(tensors) if each is tensor)
+
+        mapping.targets, mapping.weights = (
+            None if each is None else keras.tree.map_structure(number_of, each) for each in (targets, weights)
+        )
+        mapping.configs = mapping.configs + [InputConfig()] * (len(tensors) - len(fed))
+        self._has_used_loss, step = True, StepFunction(self.network, self.mapping, "predict", ())
+        step.mapping = mapping
+        step._describe_outputs(output)
+        output = keras.tree.map_structure(widen, output)
+        loss = step._data_loss(tensors, output, reduce=True)
+        failures.update(step._output_failures(tensors, output))
+        self.checks |= {each for each in step.checks if each.feed < len(fed)}
+        return loss
+
+    def _compiled_metrics(self, tensors: Sequence[tf.Tensor], output: Any) -> Mapping[str, Any]:
+        return {}  # they are among what the step returns
+
+
+class _DryRun(OwnStep):
+    """A trace that is never run. It builds the layers, and each optimizer for the weights that it is given."""
+
+    def trace(self, size: int) -> None:
+        network, model = self.network, self._model
+        self._applied: dict[int, Any] = {}
+        self._scales_loss = False
+        self._gradients: list[Any] = []
+        specs = [tf.TensorSpec((size, *each.row_shape), _dtype_of(each, network)) for each in self.mapping.feeds]
+        with ExitStack() as patches, explaining_tensorflow_1():
+            for each in [self._optimizer, *network.other_optimizers.values()] if self.trains else ():
+                patches.enter_context(replaced(each, "apply", functools.partial(self._apply, each)))
+            if self.trains:
+                patches.enter_context(replaced(self._optimizer, "scale_loss", self._scale_loss))
+            graph = tf.function(self._trace_step, autograph=False).get_concrete_function(*specs).graph
+        network.finish_building()
+        if self.trains:
+            network.applied_weights = list(self._applied.values())
+            self._check_state(graph)
+            self._check_optimizer()
+            network.traced_revision = _revision(model)
+
+    def _prepare_update(self) -> None:
+        # The weights may not exist yet, so neither can the real optimizer.
+        given = self._model.optimizer
+        is_usable = given is not None and all(each is not given for each in self.network.other_optimizers.values())
+        self._optimizer = given if is_usable else keras.optimizers.Adam()
+
+    def _set_learning_rate(self, tensors: Sequence[tf.Tensor]) -> None:
+        pass
+
+    def _trace_step(self, *fed: tf.Tensor) -> None:
+        with self.network.on_device(), drawing_from(self.network.seed_generator):
+            self._run(self._prepare(fed), {})
+
+    def _scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        self._scales_loss = True
+        return loss
+
+    def _apply(self, optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+        self._gradients += [each for each in tf.nest.flatten(list(grads), expand_composites=True) if each is not None]
+        weights = internals.optimized_weights(optimizer) if trainable_variables is None else list(trainable_variables)
+        known = {id(each) for each in self._model.variables}
+        if foreign := [each for each in weights if id(each) not in known]:
+            raise _not_held(foreign[0].name)
+        if optimizer is self._optimizer:
+            self._applied |= {id(each): each for each in weights}
+        elif not optimizer.built:
+            with tf.init_scope():
+                optimizer.build(weights)
+
+    def _check_state(self, graph: Any) -> None:
+        """A checkpoint must hold all that the step changes, and the update must not depend on the metrics."""
+        network, model = self.network, self._model
+        known = set(map(id, network.step_variables(trains=True)))
+        known.update(id(each.value) for holder in (model, *network.layers) for each in holder.metrics_variables)
+        known.update(id(each.value) for each in self._optimizer.variables)
+        if foreign := [each for each in written_variables(graph) if id(each) not in known]:
+            raise _not_held(foreign[0].name)
+        if _trains_on(model.metrics_variables, graph, self._gradients):
+            raise ValueError(
+                "The model's update depends on the result of one of its metrics. A pipeline resets those at each "
+                "step and `fit` at each epoch, so the two would differ. Keep a running value in a weight instead."
+            )
+
+    def _check_optimizer(self) -> None:
+        if not self._applied:
+            uses_rate = self.mapping.learning_rate is not None or "learning_rate" in self._fetches
+            _refuse_settings(self.network, ["learning_rate"] * uses_rate)
+        elif isinstance(self.network.optimizer, keras.optimizers.LossScaleOptimizer) and not self._scales_loss:
+            raise ValueError("In float16, `train_step` must take the gradients of `self.optimizer.scale_loss(loss)`.")
+
+
+def _revision(model: keras.Model) -> tuple[Any, ...]:
+    return internals.last_compile(model), *[weight.trainable for weight in model.weights]
+
+
+def _trains_on(variables: Sequence[keras.Variable], graph: Any, gradients: Sequence[tf.Tensor]) -> bool:
+    """Whether the values of these variables reach a gradient or another variable."""
+    outer_ids = {id(each.value.handle) for each in variables}
+    handles = {inner.name for outer, inner in graph.captures if id(outer) in outer_ids}
+    reached = set(handles)
+    for operation in graph.get_operations():  # each comes after its inputs
+        if any(each.name in reached for each in operation.inputs):
+            reached.update(each.name for each in operation.outputs)
+            if any(each.dtype == tf.resource and each.name not in handles for each in operation.inputs):
+                return True
+    return any(each.graph is graph and each.name in reached for each in gradients)
+
+
+def _dtype_of(feed: FeedSpec, network: Network) -> Any:
+    return tf.string if feed.dtype.hasobject else network.float_dtype if feed.dtype.kind == "f" else feed.dtype
+
+
+def _not_held(name: str) -> ValueError:
+    return ValueError(
+        f"The model's `train_step` changes the variable {name!r}, which the model does not hold, so it could be "
+        "neither saved nor resumed. Keep each layer, optimizer and variable as an attribute of the model."
+    )
+
+
+def _check_config(network: Network) -> None:
+    method = "train_step" if "train_step" in network.own_methods else "compute_loss"
+    subject = f"{type(network.model).__name__} has its own `{method}`"
+    if network.divides_batches or network.strategy is not None:
+        raise ValueError(f"{subject}, so its batches cannot be divided by 'microbatch' or among several devices.")
+    if network.model.run_eagerly and network.other_optimizers:  # with no trace, it is unknown which it applies
+        _refuse_settings(network, [])
+    if network.clip_value is not None and network.config.get("clip_norm") is not None:
+        raise ValueError(f"{subject}, and a Keras optimizer clips in one way. Give 'clip_norm' or 'clip_value'.")
+
+
+def _refuse_settings(network: Network, also: list[str]) -> None:
+    if settings := [key for key in _OPTIMIZER_KEYS if network.config.get(key) is not None] + also:
+        raise ValueError(
+            f"{settings[0]!r} is for `self.optimizer`, but the model's `train_step` applies optimizers of its own. "
+            "Set those up where the model is given them."
+        )
+
+
+def _flat_logs(logs: Any, method: str) -> dict[str, tf.Tensor]:
+    """Keras nests the results of the compiled metrics, and flattens them for its callbacks."""
+    if not isinstance(logs, Mapping):
+        raise TypeError(f"Expected `{method}` to return a dict such as {{'loss': loss}}, found {logs!r}.")
+    flat = {}
+    for name, value in logs.items():
+        flat |= _flat_logs(value, method) if isinstance(value, Mapping) else {name: tf.convert_to_tensor(value)}
+    return flat
+
+
+def _loss_in(logs: Mapping[str, tf.Tensor], method: str) -> tf.Tensor:
+    """The entry `loss` or `total_loss`, or else the sum of those with "loss" in their names."""
+    numbers = [name for name, value in logs.items() if value.dtype.is_floating]
+    names = [name for name in ("loss", "total_loss") if name in numbers][:1]
+    names = names or [name for name in numbers if "loss" in name] or numbers
+    if not names:
+        raise ValueError(f"Expected `{method}` to return its loss, as in {{'loss': loss}}, found only {list(logs)}.")
+    return tf.add_n([tf.reduce_mean(tf.cast(logs[name], logs[names[0]].dtype)) for name in names])
