@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from batchflow_lite.config import Config
 from batchflow_lite.fingerprint import Fingerprint, fingerprint, is_keras_object
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.config import KEYS
@@ -37,7 +38,7 @@ def describe_layers(network: Network) -> dict[str, Any]:
         facts |= _describe(f"weight {number}/rules", [weight.dtype, weight.regularizer, weight.constraint])
     settings = {key: network.config.get(key) for key in KEYS if key not in _NOT_TRAINING and key != "optimizer"}
     for key, value in (settings | {"loss": network.loss}).items():
-        facts |= _describe(key, value)
+        facts |= _describe(key, _with_names(value))
     facts |= _describe("compile/loss_weights", network.loss_weights)
     return facts | {"layers/connections": fingerprint(_connections(network))}
 
@@ -106,6 +107,15 @@ def parts_in(model: keras.Model) -> list[Any]:
                 seen.add(id(each))
                 found.append(each)
     return found
+
+
+def _with_names(value: Any) -> Any:
+    """A setting with each dict that lies in a list as a `Config`, since the `name` in it is the user's choice."""
+    if isinstance(value, Config):
+        return Config({key: _with_names(each) for key, each in value.items()})
+    if isinstance(value, list | tuple):
+        return [Config(each) if isinstance(each, dict) and "name" in each else _with_names(each) for each in value]
+    return value
 
 
 def _leaves(value: Any) -> list[Any]:

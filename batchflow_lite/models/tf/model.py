@@ -47,7 +47,7 @@ class TFModel(FusableModel):
 
     def _set_up(self, config: Config, network: Any) -> None:
         self.config = WatchedConfig(config)
-        self._network = Network(self.config, network, self._assemble, self._on_built)
+        self._network = Network(self.config, network, self._assemble, self._on_made, self._on_built)
         self._compiler = Compiler(self._network)
         self._trainable_at_start: list[bool] | None = None
 
@@ -258,16 +258,22 @@ class TFModel(FusableModel):
         program = self._compiler.latest.get(mode)
         return "compiled at its first batch" if program is None else program.description
 
+    def _on_made(self) -> None:
+        if self._network.own_methods:  # they are traced to build the model
+            self._note_code()
+
     def _on_built(self) -> None:
         network = self._network
         self.variable_ids = frozenset(map(id, network.model.variables))
         has_state = any(getattr(layer, "stateful", False) for layer in network.layers)
         self.is_stateful = has_state or bool(network.own_methods)  # which may draw random numbers as they predict
         self._trainable_at_start = get_trainable(network)
-        self._note_code()  # now, before tracing can change what the user's code refers to
+        if not network.own_methods:
+            self._note_code()
         self._check_if_exposed()  # the function may have put its layers away somewhere
 
     def _note_code(self) -> None:
+        """Take the fingerprint of the user's code, before tracing can change what that code refers to."""
         self._code = model_fingerprint.users_code(self._network)
         self._noted_compile = last_compile(self._network.model)
 

@@ -41,11 +41,17 @@ class Network:
         config: The model's config.
         source: A Keras model, a function that returns one, or `None` to use `assemble`.
         assemble: Makes the model's output from its symbolic input.
+        on_made: Called once `source` has given a model, which may have no weights yet.
         on_built: Called once the model has its weights.
     """
 
     def __init__(
-        self, config: WatchedConfig, source: Any, assemble: Callable[[Any], Any], on_built: Callable[[], None]
+        self,
+        config: WatchedConfig,
+        source: Any,
+        assemble: Callable[[Any], Any],
+        on_made: Callable[[], None],
+        on_built: Callable[[], None],
     ) -> None:
         self.config, self.source = config, source
         self.input_configs = read_input_configs(config)
@@ -81,7 +87,8 @@ class Network:
         self.applied_weights: list[Any] | None = None
         #: The `compile`, and what was frozen, when that was found.
         self.traced_revision: Any = None
-        self._assemble, self._on_built = assemble, on_built
+        self._assemble, self._on_made, self._on_built = assemble, on_made, on_built
+        self._weights: list[Any] = []
         self._model: keras.Model | None = None
         self._optimizer: Any = None
         self._compile: Any = None
@@ -317,6 +324,7 @@ class Network:
             if not model.compiled:  # Keras's steps keep their loss in a metric that `compile` makes
                 keras.Model.compile(model, getattr(model, "optimizer", None), run_eagerly=model.run_eagerly)
         self._model, self._compile = model, internals.last_compile(model)
+        self._on_made()
         if model.built:
             self.finish_building()
 

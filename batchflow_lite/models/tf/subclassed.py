@@ -15,6 +15,8 @@ from batchflow_lite.patching import replaced
 
 #: A file keeps these only if `__init__` or `build` makes them.
 _STRUCTURE = (keras.Layer, keras.Variable, tf.Variable, keras.random.SeedGenerator, tf.random.Generator)
+#: Keras passes these to `__init__`, whether or not it takes them.
+_OF_ANY_LAYER = ("name", "trainable", "dtype")
 
 
 def with_arguments(model: keras.Model) -> AbstractContextManager[None]:
@@ -25,7 +27,7 @@ def with_arguments(model: keras.Model) -> AbstractContextManager[None]:
     try:
         model.get_config()
     except NotImplementedError:
-        parameters = inspect.signature(type(model)).parameters.values()
+        parameters = inspect.signature(model.__init__).parameters.values()
         names = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         if all(hasattr(model, name) for name in names):
             return replaced(model, "get_config", lambda: {name: getattr(model, name) for name in names})
@@ -34,12 +36,16 @@ def with_arguments(model: keras.Model) -> AbstractContextManager[None]:
 
 def rebuilding(kind: Any, builds: list[Any]) -> AbstractContextManager[None]:
     """In this block Keras loads this class with its networks as arguments, and with all of its layers built."""
-    from_config = kind.from_config
+    from_config, parameters = kind.from_config, inspect.signature(kind.__init__).parameters
     takes_objects = from_config.__func__ is keras.Model.from_config.__func__
 
     def rebuild(config: dict[str, Any]) -> keras.Model:
         if takes_objects and "output_layers" not in config:  # which a functional model has, and reads itself
             config = {name: keras.saving.deserialize_keras_object(each) for name, each in config.items()}
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                config = {
+                    name: each for name, each in config.items() if name in parameters or name not in _OF_ANY_LAYER
+                }
         model = from_config(config)
         attributes.build_from(model, builds)
         return model

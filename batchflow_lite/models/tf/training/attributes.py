@@ -30,7 +30,7 @@ def can_call(model: keras.Model) -> bool:
 
 def held(model: keras.Model, kind: Any) -> dict[str, Any]:
     """The objects of this kind in the attributes of the model and its layers, each by a name that says where it is."""
-    found = {}
+    found: dict[str, Any] = {}
     for number, layer in enumerate((model, *internals.layers_in(model))):
         for name, value in sorted(internals.users_attributes(layer).items()):
             place = f"layer {number - 1}/{name}" if number else name

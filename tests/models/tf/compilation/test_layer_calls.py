@@ -34,7 +34,8 @@ def test_training_true_samples_dropout_and_changes_no_weight():
     model = TFModel({}, dense(1, *middle, layers.Dropout(0.5, name="dropped")))
     before, fetches = model.get_weights(), ["normalized", "dropped"]
     (normalized, first), (_, second) = (model.predict(X, fetches=fetches, training=True) for _ in range(2))
-    assert 0.4 < np.mean(first == 0) < 0.6 and not np.array_equal(first, second)
+    assert 0.4 < np.mean(first == 0) < 0.6
+    assert not np.array_equal(first, second)
     assert np.allclose(first[first != 0], 2 * normalized[first != 0])
     assert np.allclose(model.predict(X[:1], fetches=fetches, training=True)[0], normalized[:1], atol=1e-5)
     assert all(map(np.array_equal, before, model.get_weights()))

@@ -145,7 +145,8 @@ def test_a_gan_trains_as_under_fit_and_is_fused():
     assert_close(ours.get_weights(), theirs.get_weights())
     assert np.reshape(pipeline.v("log"), (2, 3)).mean(1) == pytest.approx(history["g_loss"], 1e-4)
     assert_close([pipeline.m("net").predict(X)], [theirs.predict(X, verbose=0)])
-    assert "XLA" in pipeline.m("net").describe_compilation("train") and "not fused" not in pipeline.explain()
+    assert "XLA" in pipeline.m("net").describe_compilation("train")
+    assert "not fused" not in pipeline.explain()
 
 
 def test_a_gan_with_random_numbers_resumes_saves_and_unfuses_exactly(tmp_path):
@@ -223,6 +224,24 @@ def test_a_step_that_diverges_is_undone_in_every_optimizer():
     with pytest.raises(DivergenceError, match="training step 2"):
         model.train(X * 1e38)
     assert all(map(np.array_equal, *map(keras.tree.flatten, (before, model.get_state()))))
+
+
+class Switching(Vae):
+    traces = 0
+
+    def train_step(self, x):
+        self.traces += 1
+        self.decoder.trainable = True
+        logs = super().train_step(x)
+        self.decoder.trainable = False
+        return logs
+
+
+def test_what_tracing_changes_does_not_make_another_model_of_it():
+    model = TFModel({}, Switching)
+    model.train(X)
+    state = model.get_state()
+    assert TFModel({}, Switching).fingerprint(state) == model.fingerprint(state)
 
 
 class Leaky(Vae):

@@ -30,6 +30,7 @@ def test_draws_keep_their_distribution_and_follow_the_generator(draw):
     start = generator.state.numpy()
     first, second, plain = traced().numpy(), traced().numpy(), draw().numpy()
     generator.state.assign(start)
-    assert np.array_equal(traced(), first) and not np.array_equal(first, second)
+    assert np.array_equal(traced(), first)
+    assert not np.array_equal(first, second)
     assert (first.shape, first.dtype) == (plain.shape, plain.dtype)
     assert [first.mean(), first.std()] == pytest.approx([plain.mean(), plain.std()], rel=0.15)

@@ -132,3 +132,9 @@ def test_a_list_of_losses_for_one_output_is_their_sum():
     assert ignoring == pytest.approx(expected, 1e-5)
     with pytest.raises(ValueError, match="disagree"):
         pixel_loss(["ce", "bce"])
+
+
+def test_sums_that_differ_only_in_a_name_share_no_program():
+    first, second = (TFModel({"loss": [{"name": name}, "huber"]}, dense) for name in ("mse", "mae"))
+    squares, distances = (each.predict(0 * X, Y, fetches="loss") for each in (first, second))
+    assert squares - distances == pytest.approx(np.mean(Y**2 - abs(Y)), 1e-4)
