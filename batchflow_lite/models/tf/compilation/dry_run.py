@@ -16,7 +16,6 @@ from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.compilation.graphs import written_variables
 from batchflow_lite.models.tf.compilation.own_step import OwnStep
-from batchflow_lite.models.tf.compilation.seeded_random import drawing_from
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.patching import replaced
 
@@ -50,7 +49,8 @@ class _DryRun(OwnStep):
         before = {layer: layer.trainable for layer in internals.layers_in(model)}
         with ExitStack() as patches, explaining_tensorflow_1():
             for each in [self._optimizer, *network.other_optimizers.values()] if self.trains else ():
-                patches.enter_context(replaced(each, "apply", functools.partial(self._apply, each)))
+                apply = tf.autograph.experimental.do_not_convert(functools.partial(self._apply, each))
+                patches.enter_context(replaced(each, "apply", apply))
             if self.trains:
                 patches.enter_context(replaced(self._optimizer, "scale_loss", self._scale_loss))
             graph = tf.function(self._trace_step, autograph=False).get_concrete_function(*specs).graph
@@ -77,7 +77,7 @@ class _DryRun(OwnStep):
         pass
 
     def _trace_step(self, *fed: tf.Tensor) -> None:
-        with self.network.on_device(), drawing_from(self.network.seed_generator):
+        with self.network.on_device(), self._tracing():
             self._run(self._prepare(fed), {})
 
     def _scale_loss(self, loss: tf.Tensor) -> tf.Tensor:

@@ -41,10 +41,16 @@ class OwnStep(StepFunction):
         self._has_used_loss = False
 
     def __call__(self, *fed: tf.Tensor) -> list[Any]:
-        with drawing_from(self.network.seed_generator):
+        with self._tracing():
             results = super().__call__(*fed)
         self.network.finish_building()
         return results
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        # A trace that a `tf.function` of the user's has kept would have another optimizer and other generators.
+        with drawing_from(self.network.seed_generator), internals.inlining_functions():
+            yield
 
     def _run(self, tensors: list[tf.Tensor], failures: dict[str, tf.Tensor]) -> tuple[dict[str, Any], Any]:
         if self.trains:
@@ -159,7 +165,7 @@ def _flat_logs(logs: Any, method: str) -> dict[str, tf.Tensor]:
 def _loss_in(logs: Mapping[str, tf.Tensor], method: str) -> tf.Tensor:
     """The entry `loss` or `total_loss`, or else the sum of those with "loss" in their names."""
     numbers = [name for name, value in logs.items() if value.dtype.is_floating]
-    names: list[str] = [name for name in ("loss", "total_loss") if name in numbers][:1]
+    names = sorted(name for name in numbers if name in ("loss", "total_loss"))[:1]
     names = names or [name for name in numbers if "loss" in name] or numbers
     if not names:
         raise ValueError(f"Expected `{method}` to return its loss, as in {{'loss': loss}}, found only {list(logs)}.")

@@ -226,6 +226,27 @@ def test_a_step_that_diverges_is_undone_in_every_optimizer():
     assert all(map(np.array_equal, *map(keras.tree.flatten, (before, model.get_state()))))
 
 
+class Decorated(Vae):
+    @tf.function
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            loss, logs = self.losses_for(x)
+            if loss > 1:
+                loss = loss / 2
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return logs
+
+
+def test_a_step_that_is_a_tf_function_trains_as_under_fit():
+    ours, theirs = twins(Decorated)
+    for each in ours, theirs:
+        each.compile(optimizers.Adam(0.1))
+    for batch in X[:12], X[12:]:
+        TFModel({}, ours).train(batch)
+    theirs.fit(X, batch_size=12, shuffle=False, verbose=0)
+    assert_close(ours.get_weights(), theirs.get_weights())
+
+
 class Switching(Vae):
     traces = 0
 
