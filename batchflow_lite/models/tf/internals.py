@@ -8,15 +8,20 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.random import seed_generator
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.trainers.trainer import model_supports_jit
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
+from tensorflow.python.autograph.impl.api import convert
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import kernels, op_def_registry, ops
-from tensorflow.python.ops import control_flow_util, gradients_util, resource_variable_ops
+from tensorflow.python.ops import control_flow_util, gen_random_ops, gradients_util, resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 
 from batchflow_lite.patching import replaced
@@ -25,9 +30,9 @@ _ONEDNN_PREFIX, _ONEDNN_LABEL = "_MklNative", "MklNameChangeOp"
 _without_xla: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
-def layers_in(model: keras.Model) -> list[keras.Layer]:
+def layers_in(model: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     """The layers of a model at any depth, each before those inside it."""
-    return [each for each in model._flatten_layers(False) if not isinstance(each, keras.layers.InputLayer)]
+    return [each for each in model._flatten_layers(False, recursive) if not isinstance(each, keras.layers.InputLayer)]
 
 
 def calls_in(model: keras.Function) -> Iterator[tuple[keras.Operation, Any, Any, list[keras.KerasTensor]]]:
@@ -66,8 +71,63 @@ def last_compile(model: keras.Model) -> Any:
     return vars(model).get("_compile_config")
 
 
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What Keras's `compile` was given, without the choice that depends on the machine."""
+    arguments = {key: value for key, value in last_compile(model).config.items() if key != "jit_compile"}
+    return arguments | {"optimizer": model.optimizer, "run_eagerly": model.run_eagerly}
+
+
 def compiled_loss_weights(model: keras.Model) -> Any:
     return last_compile(model).config["loss_weights"]
+
+
+def with_compiled_loss(model: keras.Model, loss: Callable[[Any, Any, Any], tf.Tensor]) -> Any:
+    """In this block Keras's `compute_loss` calls `loss(targets, output, weights)` in place of that of `compile`."""
+    stand_in: Any = functools.partial(loss)
+    stand_in.metrics = []
+    return replaced(model, "_compile_loss", stand_in)
+
+
+def as_frozen(layer: keras.Layer) -> Any:
+    """In this block the layer behaves as if it were not trainable, and its weights' flags stay as they are."""
+    return replaced(layer, "_trainable", False)
+
+
+def users_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """A layer's attributes, without those that Keras keeps on every model."""
+    own = _attributes_of_keras()
+    return {name: value for name, value in vars(layer).items() if name not in own and not name.startswith("_self_")}
+
+
+@functools.cache
+def _attributes_of_keras() -> set[str]:
+    of_compile = {"_compile_config", "_compiled_trainable_state", "stop_training"}
+    of_runs = {"history", "stop_evaluating", "stop_predicting", "_eval_epoch_iterator"}
+    return {*vars(keras.Model(name="plain")), *of_compile, *of_runs}
+
+
+def as_global_seed_generator(generator: keras.random.SeedGenerator) -> Any:
+    """In this block, what `keras.random` traces with no seed draws from this generator."""
+    stand_in = SimpleNamespace(next=lambda ordered: generator.next())
+    return replaced_while_tracing(seed_generator, "global_seed_generator", lambda original: stand_in)
+
+
+def replaced_random_operation(name: str, stand_in: Callable[..., Any]) -> Any:
+    """`replaced_while_tracing` for one of the stateful operations behind `tf.random` and `tf.image`."""
+    return replaced_while_tracing(gen_random_ops, name, stand_in)
+
+
+def inlining_functions() -> Any:
+    """In this block a user's `tf.function` is traced in place at each call, and neither uses nor keeps a trace."""
+
+    def call(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+        code = function.python_function
+        if (getattr(code, "__module__", None) or "").startswith(("keras.", "tensorflow.")):
+            return original(function, *args, **kwargs)
+        with ControlStatusCtx(Status.ENABLED if function._autograph else Status.DISABLED):
+            return convert(recursive=True, user_requested=True)(code)(*args, **kwargs)
+
+    return replaced_while_tracing(Function, "__call__", call)
 
 
 def keras_allows_xla(model: keras.Model) -> bool:

@@ -199,7 +199,9 @@ def count_prefetchable(steps: Sequence[BoundStep], context: BindContext, with_pr
     for count, bound in enumerate(steps):
         effects = bound.effects
         suits = all(
-            predicts and step is bound.step if isinstance(step, ModelStep) else step.can_prefetch(context.batch_class)
+            predicts and step is bound.step and not step.may_sample
+            if isinstance(step, ModelStep)
+            else step.can_prefetch(context.batch_class)
             for step in bound.step.walk()
         )
         is_settled = all(_is_constant(*place, changed) for place in effects.reads)

@@ -61,6 +61,11 @@ class ModelStep(Step):
     def uses_model(self) -> bool:
         return True
 
+    @property
+    def may_sample(self) -> bool:
+        """Whether it may be fed `training=True`, under which each prediction advances the model's generators."""
+        return not name_feeds((), self.feeds).keys().isdisjoint(("training", "feed_dict", "make_data"))
+
     def bind(self, context: BindContext) -> BoundStep:
         feeder, storer, state = context.binder(), context.binder(), context.state
         name, fetches = (

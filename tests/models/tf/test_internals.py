@@ -125,3 +125,31 @@ def test_a_stand_in_serves_only_the_graphs_of_its_thread():
     with internals.replaced_while_tracing(module, "one", lambda original: original() + 1), ThreadPoolExecutor() as pool:
         assert [traced(), module.one(), pool.submit(traced).result()] == [2, 1, 1]
     assert traced() == 1
+
+
+def test_a_stand_in_takes_the_place_of_the_compiled_loss():
+    model, ones = dense(), np.ones((2, 3))
+    model.compile(loss="mse", metrics=["mae"])
+    with internals.with_compiled_loss(model, lambda targets, output, weights: targets + output + weights):
+        assert model.compute_loss(None, 1, 2, 4) == 7
+    assert model.compute_loss(None, ones, ones) == 0
+    assert internals.compile_arguments(model)["metrics"] == ["mae"]
+
+
+def test_a_layer_is_frozen_without_its_weights():
+    layer = dense().layers[0]
+    with internals.as_frozen(layer):
+        assert (layer.trainable, layer.kernel.trainable) == (False, True)
+    assert layer.trainable
+
+
+def test_keras_own_attributes_are_told_from_the_users():
+    class Scaled(keras.Model):
+        def call(self, inputs):
+            return inputs * self.factor
+
+    model, ones = Scaled(), np.ones((2, 1))
+    model.factor = 2
+    model.compile(loss="mse")
+    model.evaluate(ones, ones, verbose=0)
+    assert set(internals.users_attributes(model)) == {"factor", "optimizer"}

@@ -34,6 +34,7 @@ def signature(network: Network, trains: bool, request: Any) -> str | None:
         not all(map(_is_standard, model_fingerprint.parts_in(model)))
         or not all(map(_is_standard, model_fingerprint.settings_in(network, also=operations)))
         or network.strategy is not None
+        or network.own_methods
         or model.count_params() > MAX_WEIGHTS
     ):
         return None
@@ -48,6 +49,7 @@ def signature(network: Network, trains: bool, request: Any) -> str | None:
     # Keras numbers its names through the whole process, so only those that something refers to count.
     used = repr((request, config.get("inputs"), network.loss, network.loss_weights))
     names = [*(each.name for each in getattr(model, "inputs", None) or ()), *getattr(model, "output_names", ())]
+    names += [each.name for each in network.layers]  # their outputs may be fetched
     facts["names"] = [name if name in used else None for name in names]
     facts["trainable"] = [each.trainable for each in model.weights]
     context = network.devices, network.follows_loss_weights, keras.config.epsilon(), keras.config.floatx()

@@ -15,9 +15,11 @@ from batchflow_lite.models.fused.feeds import FeedSpec, Layout, unneeded_for_pre
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.compilation import cache
+from batchflow_lite.models.tf.compilation.dry_run import prepare
 from batchflow_lite.models.tf.compilation.fused_kernels import fused_kernels
 from batchflow_lite.models.tf.compilation.graphs import xla_obstacle
 from batchflow_lite.models.tf.compilation.lowering import SlowConvolution, lowered
+from batchflow_lite.models.tf.compilation.own_step import make_step
 from batchflow_lite.models.tf.compilation.programs import EagerProgram, GraphProgram, LoopProgram, TFProgram, can_loop
 from batchflow_lite.models.tf.compilation.step import StepFunction
 from batchflow_lite.models.tf.network import Network
@@ -45,11 +47,11 @@ class Compiler:
         return unneeded_for_prediction(network.input_configs) if only_outputs else ()
 
     def count_steps(self) -> int:
-        return int(self._network.optimizer.iterations)
+        return self._network.count_steps()
 
     def item_losses(self, feeds: Sequence[FeedSpec], arrays: Sequence[np.ndarray]) -> np.ndarray | None:
         network = self._network
-        if any(getattr(layer, "stateful", False) for layer in network.layers):
+        if network.has_own_training or any(getattr(layer, "stateful", False) for layer in network.layers):
             return None
         step = StepFunction(network, network.connect(feeds), "predict", ("loss",))
         compute = (
@@ -68,16 +70,16 @@ class Compiler:
         network = self._network
         with _tracing:
             feeds = [FeedSpec(*each) for each in layout]
-            network.connect(feeds, batches.has_images)  # checks this batch's shapes
+            network.connect(feeds)  # checks this batch's shapes
             network.first_feeds, network.first_size = network.first_feeds or feeds, network.first_size or size
-            network.check_mode(mode)
+            prepare(network, feeds, size, mode, fetches)
             optimizer = network.optimizer if mode == "train" or "learning_rate" in fetches else None
             floats = np.dtype(network.float_dtype)
             feeds = [each._replace(dtype=floats) if each.dtype.kind == "f" else each for each in feeds]
             opened, sizes = self._shapes_to_compile(mode, feeds, size, batches)
             key = mode, fetches, (optimizer, *network.revision()[1:]), tuple(opened), sizes
             if key not in self._programs:
-                self._programs[key] = self._compile(StepFunction(network, network.connect(opened), mode, fetches), key)
+                self._programs[key] = self._compile(make_step(network, network.connect(opened), mode, fetches), key)
             self.latest[mode] = program = self._programs[key]
             return program if opened == feeds else program.for_feeds(feeds)
 

@@ -68,10 +68,12 @@ class EagerProgram(TFProgram):
     """Runs the step's Python code for each batch, as `compile(run_eagerly=True)` asks."""
 
     def __init__(self, step: StepFunction) -> None:
-        network = step.network
-        variables = [*network.model.variables, *(network.optimizer.variables if step.trains else ())]
-        super().__init__(step, "run eagerly, because it has run_eagerly=True", [each.value for each in variables])
+        super().__init__(step, "run eagerly, because it has run_eagerly=True", step.network.step_variables(step.trains))
         self._step = step
+
+    def snapshot(self) -> list[tf.Tensor]:
+        self._state = self._step.network.step_variables(self._trains)  # a model's own step builds its optimizers
+        return super().snapshot()
 
     def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
         before = self.snapshot()
