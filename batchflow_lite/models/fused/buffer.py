@@ -17,6 +17,9 @@ from batchflow_lite.models.fused.feeds import FeedSpec, Layout, flatten_feeds
 
 #: With item losses above this, it is the weights that have diverged.
 MAX_PLAUSIBLE_LOSS = 1e12
+#: About the most that the inputs of the waiting steps take.
+MAX_INPUT_BYTES = 16 * 2**20
+_ALIGNMENT = 64
 
 
 class Program(Protocol):
@@ -24,7 +27,7 @@ class Program(Protocol):
 
     #: How many steps one call can take.
     capacity: int
-    #: The batch sizes that its arrays serve. With none, each batch gets arrays of its own.
+    #: The batch sizes that its arrays serve. With none, each step has arrays of its own, after the last step's.
     sizes: tuple[int, ...]
     feeds: Sequence[FeedSpec]
     checks: Collection[RangeCheck]
@@ -83,6 +86,7 @@ class StepBuffer:
         self._sizes: list[int] = []
         self._rows = 0
         self._before: tuple[Any, list[int]] = None, []
+        self._programs: dict[Any, Program] = {}
         self.capacity = 1
 
     def put(self, feeds: Mapping[str, Any], sizes: Sequence[int] | None = None) -> bool:
@@ -90,14 +94,18 @@ class StepBuffer:
         sizes = (rows,) if sizes is None else sizes
         fits = layout == self._layout and sizes[0] in self._program.sizes
         if self._sizes:
+            fits = fits or (not self._program.sizes and self._program_for(layout, sizes[0]) is self._program)
             if not fits or len(self._sizes) + len(sizes) > self.capacity:
                 return False
         elif not fits or self._revision != self._backend.revision():
             self._choose_program(layout, sizes[0])
-        start, end = self._rows, self._rows + rows
-        for own, array in zip(self._arrays, arrays, strict=False):
-            own[start:end] = array
-        self._rows = end
+        if self._program.sizes:
+            start, end = self._rows, self._rows + rows
+            for own, array in zip(self._arrays, arrays, strict=False):
+                own[start:end] = array
+            self._rows = end
+        else:
+            self._copy_each_step(arrays, sizes)
         self._sizes += sizes
         return True
 
@@ -111,7 +119,7 @@ class StepBuffer:
         if failure is not None:
             results, count, error = self._replay(sizes[:count]) if count > 1 else ([], 0, failure)
         if isinstance(error, DivergenceError) and not isinstance(error, ItemError):
-            error = self._diverged(sum(sizes[:count]), sizes[count])
+            error = self._diverged(self._arrays_of(count, sizes))
         if not count:
             return StepResults(0, [], None, error)
         loss = float(results[0][-1]) if self._mode == "train" else None
@@ -124,28 +132,64 @@ class StepBuffer:
             if steps:
                 self._program.run(self._arrays, sizes[:steps])
 
+    def _program_for(self, layout: Layout, size: int) -> Program:
+        if (key := (*layout, size)) not in self._programs:
+            self._programs[key] = self._backend.program(self._mode, self._fetches, layout, size, self._batches)
+        return self._programs[key]
+
     def _choose_program(self, layout: Layout, size: int) -> None:
-        self._program = self._backend.program(self._mode, self._fetches, layout, size, self._batches)
-        self._arrays = self._program.allocate(size)
+        if self._revision != self._backend.revision():
+            self._programs.clear()
+        self._program = program = self._program_for(layout, size)
         self._layout, self._revision = layout, self._backend.revision()
-        self.capacity = self._program.capacity
+        self._arrays = program.allocate(size) if program.sizes else []
+        step_bytes = size * sum(math.prod(shape) * dtype.itemsize for *_, shape, dtype in layout)
+        self.capacity = (
+            program.capacity if program.sizes else min(program.capacity, 1 + MAX_INPUT_BYTES // max(1, step_bytes))
+        )
+
+    def _copy_each_step(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
+        for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            for feed, array in zip(self._program.feeds, arrays, strict=True):
+                self._arrays.append(aligned_empty((end - start, *array.shape[1:]), feed.dtype))
+                self._arrays[-1][:] = array[start:end] if array.ndim else array
+
+    def _arrays_of(self, step: int, sizes: list[int]) -> list[np.ndarray]:
+        """That step's rows of each feed."""
+        count = len(self._layout)
+        if not self._program.sizes:
+            return self._arrays[step * count : (step + 1) * count]
+        start = sum(sizes[:step])
+        return [each[start : start + sizes[step]] for each in self._arrays[:count]]
 
     def _check(self, sizes: list[int]) -> tuple[int, Exception | None]:
         """How many steps come before the first bad label, id or input, and the error for it."""
-        program, rows = self._program, sum(sizes)
+        if self._program.sizes:
+            failure = self._first_failure(self._arrays, sum(sizes), 0)
+        else:
+            starts = itertools.accumulate(sizes, initial=0)
+            found = (self._first_failure(self._arrays_of(n, sizes), size, next(starts)) for n, size in enumerate(sizes))
+            failure = next(filter(None, found), None)
+        if failure is None:
+            return len(sizes), None
+        row, problem, diverges = failure
+        ends = list(itertools.accumulate(sizes))
+        step = bisect.bisect_right(ends, row)
+        return step, DivergenceError() if diverges else ItemError(problem, row - ends[step] + sizes[step])
+
+    def _first_failure(self, arrays: list[np.ndarray], rows: int, start: int) -> tuple[int, str, bool] | None:
+        """The first bad row, counted from `start`; what is wrong with it; and whether it would make training diverge."""
+        program = self._program
         failures = [
-            (*found, False) for each in program.checks if (found := each.first_failure(self._arrays[each.feed][:rows]))
+            (start + found[0], found[1], False)
+            for each in program.checks
+            if (found := each.first_failure(arrays[each.feed][:rows]))
         ]
         for number in program.finite_feeds:
-            if missing := first_non_finite(self._arrays[number][:rows]):
+            if missing := first_non_finite(arrays[number][:rows]):
                 problem = f"cannot be predicted: {describe_non_finite(program.feeds[number], missing[1])}."
-                failures.append((missing[0], problem, self._mode == "train"))
-        if not failures:
-            return len(sizes), None
-        row, problem, diverges = min(failures, key=lambda each: each[0])
-        starts = list(itertools.accumulate(sizes, initial=0))
-        step = bisect.bisect_right(starts, row) - 1
-        return step, DivergenceError() if diverges else ItemError(problem, row - starts[step])
+                failures.append((start + missing[0], problem, self._mode == "train"))
+        return min(failures, key=lambda each: each[0], default=None)
 
     def _attempt(self, arrays: list[np.ndarray], sizes: list[int]) -> tuple[list[Sequence[Any]], Exception | None]:
         try:
@@ -160,22 +204,21 @@ class StepBuffer:
 
     def _replay(self, sizes: list[int]) -> tuple[list[Sequence[Any]], int, Exception | None]:
         """Find the step that made a call fail, by taking the steps one at a time."""
-        steps, row, error = [], 0, None
-        spare = self._program.allocate(sizes[0])
-        for size in sizes:
-            for copy, array in zip(spare, self._arrays[: len(self._layout)], strict=False):
-                copy[:size] = array[row : row + size]
-            results, error = self._attempt(spare, [size])
+        steps, error = [], None
+        spare = self._program.allocate(sizes[0]) if self._program.sizes else []
+        for number, size in enumerate(sizes):
+            arrays = self._arrays_of(number, sizes)
+            for copy, array in zip(spare, arrays, strict=False):
+                copy[:size] = array
+            results, error = self._attempt(spare or arrays, [size])
             if error is not None:
                 break
             steps.append([values[0] for values in results])
-            row += size
         return [list(values) for values in zip(*steps, strict=True)], len(steps), error
 
-    def _diverged(self, start: int, size: int) -> DivergenceError:
+    def _diverged(self, arrays: list[np.ndarray]) -> DivergenceError:
         """The error for the step on these rows, which says whether an item or the weights are at fault."""
-        feeds = self._program.feeds
-        arrays = [each[start : start + size] for each in self._arrays[: len(feeds)]]
+        feeds, size = self._program.feeds, len(arrays[0])
         when = f"NaN or infinite at training step {self._backend.count_steps() + 1}"
         kept = "The model keeps the weights from before that step."
         for feed, array in zip(feeds, arrays, strict=True):
@@ -190,3 +233,13 @@ class StepBuffer:
         return DivergenceError(
             f"The loss or the weights became {when}. {kept} A lower learning rate or scaled inputs may help."
         )
+
+
+def aligned_empty(shape: tuple[Any, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that a framework can use without a copy."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

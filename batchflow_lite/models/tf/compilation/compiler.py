@@ -20,7 +20,14 @@ from batchflow_lite.models.tf.compilation.fused_kernels import fused_kernels
 from batchflow_lite.models.tf.compilation.graphs import xla_obstacle
 from batchflow_lite.models.tf.compilation.lowering import SlowConvolution, lowered
 from batchflow_lite.models.tf.compilation.own_step import make_step
-from batchflow_lite.models.tf.compilation.programs import EagerProgram, GraphProgram, LoopProgram, TFProgram, can_loop
+from batchflow_lite.models.tf.compilation.programs import (
+    MAX_STEPS,
+    EagerProgram,
+    GraphProgram,
+    LoopProgram,
+    TFProgram,
+    can_loop,
+)
 from batchflow_lite.models.tf.compilation.step import StepFunction
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.quiet import quietly
@@ -80,8 +87,8 @@ class Compiler:
             key = mode, fetches, (optimizer, *network.revision()[1:]), tuple(opened), sizes
             if key not in self._programs:
                 self._programs[key] = self._compile(make_step(network, network.connect(opened), mode, fetches), key)
-            self.latest[mode] = program = self._programs[key]
-            return program if opened == feeds else program.for_feeds(feeds)
+            self.latest[mode] = self._programs[key]
+            return self._programs[key]
 
     def _shapes_to_compile(
         self, mode: Mode, feeds: list[FeedSpec], size: int, batches: BatchInfo
@@ -108,7 +115,7 @@ class Compiler:
             # One step to a call: machines would fill their buffers at different speeds, and undo different steps.
             if "train" not in self.latest:
                 copy_from_first(network.strategy, network.model.weights)
-            return self._compile_single(step, sizes[0], "it is shared among machines")
+            return self._compile_single(step, sizes[0], "it is shared among machines", capacity=1)
         if any(each.dtype.hasobject for each in feeds):
             return self._compile_single(step, sizes[0], "it is fed text")
         if None in sizes or any(None in each.row_shape for each in feeds):
@@ -160,9 +167,11 @@ class Compiler:
             return LoopProgram(step, traces, obstacle or "its shapes depend on the data")
         return self._compile_single(step, sizes[0] if len(sizes) == 1 else None, "its results have no fixed shape")
 
-    def _compile_single(self, step: StepFunction, size: int | None, reason: str) -> GraphProgram:
-        description = f"run a step at a time as a plain graph, because {reason}"
-        return GraphProgram(step, [self._trace(step, size, xla=False)], description)
+    def _compile_single(
+        self, step: StepFunction, size: int | None, reason: str, capacity: int = MAX_STEPS
+    ) -> GraphProgram:
+        description = f"compiled as a plain graph, because {reason}"
+        return GraphProgram(step, self._trace(step, size, xla=False), description, capacity)
 
     def _trace(self, step: StepFunction, size: int | None, xla: bool) -> Any:
         specs = [

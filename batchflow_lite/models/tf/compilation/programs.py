@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from batchflow_lite.errors import ItemError
+from batchflow_lite.models.fused.buffer import MAX_INPUT_BYTES, aligned_empty
 from batchflow_lite.models.fused.checks import RangeCheck
 from batchflow_lite.models.fused.feeds import FeedSpec, numbers_in
 from batchflow_lite.models.tf.compilation.graphs import feeds_tested_for_nan, lookup_checks, written_variables
@@ -19,15 +20,13 @@ from batchflow_lite.models.tf.internals import call_flat
 from batchflow_lite.models.tf.training.microbatch import pad_rows, rows_of
 
 MAX_STEPS = 1024
-MAX_INPUT_BYTES = 16 * 2**20
 #: Results are cleared and copied whole at each call, even of one step, so they get less room.
 MAX_RESULT_BYTES = 2**19
-_ALIGNMENT = 64
 _SMALL_TENSOR = 2**14
 
 
 class TFProgram:
-    """What every `Program` of a `TFModel` has. This base takes one step at a time."""
+    """Takes steps of any shape one by one. It checks the weights, and can undo the steps, once for them all."""
 
     capacity = 1
     sizes: tuple[int, ...] = ()
@@ -39,29 +38,42 @@ class TFProgram:
         self.finite_feeds: Collection[int] = numbers_in(step.mapping.inputs)
         self.errors: Sequence[str] = step.errors
         self._trains, self._state = step.trains, state
-        written = set(map(id, state))
-        weights = (each.value for each in step.network.model.weights)
-        self._weights = [each for each in weights if id(each) in written and each.dtype.is_floating]
-
-    def for_feeds(self, feeds: Sequence[FeedSpec]) -> Self:
-        """The same program, with arrays of these shapes in place of its open ones."""
-        twin = copy.copy(self)
-        twin.feeds = feeds
-        return twin
+        weights = {id(each.value) for each in step.network.model.weights}
+        #: The places in the state of the weights that must stay finite.
+        self._weights = [n for n, each in enumerate(state) if id(each) in weights and each.dtype.is_floating]
 
     def allocate(self, rows: int) -> list[np.ndarray]:
-        return [_aligned_empty((rows, *each.row_shape), each.dtype) for each in self.feeds]
+        return [aligned_empty((rows, *each.row_shape), each.dtype) for each in self.feeds]
 
     def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
-        raise NotImplementedError
+        before, steps, count = self.snapshot(), [], len(self.feeds)
+        try:
+            for start in range(0, len(sizes) * count, count):
+                steps.append(self._take_step(arrays[start : start + count]))
+        except BaseException:
+            self.restore(before)
+            raise
+        columns: list[Sequence[Any]] = list(zip(*steps, strict=True))
+        if self._trains and not (np.isfinite(columns[0]).all() and self._has_finite_weights()):
+            self.restore(before)
+            columns[0] = np.full(len(sizes), np.nan).tolist()
+        return columns
 
     def snapshot(self) -> list[tf.Tensor]:
-        # Eagerly, `read_value` takes several times as long. A write copies a buffer that this still holds.
-        return [tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype) for each in self._state]
+        return list(map(_read, self._state))
 
     def restore(self, snapshot: Sequence[tf.Tensor]) -> None:
         for variable, value in zip(self._state, snapshot, strict=True):
             variable.assign(value, read_value=False)
+
+    def _take_step(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        raise NotImplementedError
+
+    def _has_finite_weights(self) -> bool:
+        """A sum of squares reads a weight once and writes nothing. In 16 bits it would overflow."""
+        weights = (_read(self._state[number]) for number in self._weights)
+        wide = (tf.cast(each, tf.float32) if each.dtype.size < 4 else each for each in weights)
+        return all(math.isfinite(tf.raw_ops.L2Loss(t=each)) for each in wide)
 
 
 class EagerProgram(TFProgram):
@@ -75,35 +87,25 @@ class EagerProgram(TFProgram):
         self._state = self._step.network.step_variables(self._trains)  # a model's own step builds its optimizers
         return super().snapshot()
 
-    def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
-        before = self.snapshot()
-        try:
-            results = self._step(*(tf.constant(each, tf.string if each.dtype == object else None) for each in arrays))
-            for check in self._step.checks:  # which are known only once the step has run
-                if failure := check.first_failure(arrays[check.feed]):
-                    raise ItemError(failure[1], failure[0])
-        except BaseException:
-            self.restore(before)
-            raise
-        if self._trains and not _are_finite([results[0][None], *self._weights]):
-            self.restore(before)
-            results[0] = tf.constant(np.nan)
-        return [[each] for each in tf.nest.map_structure(lambda tensor: tensor.numpy(), results)]
+    def _take_step(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        results = self._step(*(tf.constant(each, tf.string if each.dtype == object else None) for each in arrays))
+        for check in self._step.checks:  # which are known only once the step has run
+            if failure := check.first_failure(arrays[check.feed]):
+                raise ItemError(failure[1], failure[0])
+        return list(tf.nest.map_structure(lambda tensor: tensor.numpy(), results))
 
 
 class GraphProgram(TFProgram):
-    """Takes one step of any shape at a time, as a plain graph."""
+    """Calls a traced step."""
 
-    _xla = False
-
-    def __init__(self, step: StepFunction, traces: Sequence[Any], description: str) -> None:
-        graph = traces[0].graph
-        super().__init__(step, description, written_variables(graph))
-        self.checks = list(step.checks | lookup_checks(graph))
-        self.finite_feeds = set(self.finite_feeds) - feeds_tested_for_nan(graph)
-        self._traces, self._results = traces, traces[0].structured_outputs
+    def __init__(self, step: StepFunction, trace: Any, description: str, capacity: int = MAX_STEPS) -> None:
+        super().__init__(step, description, written_variables(trace.graph))
+        self.capacity = capacity
+        self.checks = list(step.checks | lookup_checks(trace.graph))
+        self.finite_feeds = set(self.finite_feeds) - feeds_tested_for_nan(trace.graph)
+        self._results = trace.structured_outputs
         self._device = step.network.devices[0] if step.network.devices else None
-        self._compile()
+        self._function, self.captured = trace, trace.captured_inputs
 
     def on(self, variables: Mapping[int, tf.Variable]) -> Self:
         """The same compiled function on other variables, given by the ids of the handles that they replace."""
@@ -112,28 +114,8 @@ class GraphProgram(TFProgram):
         twin._state = [variables[id(each.handle)] for each in self._state]
         return twin
 
-    def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
-        results = [each.numpy() for each in self._call(arrays)]
-        return [[each] for each in tf.nest.pack_sequence_as(self._results, results)]
-
-    def _compile(self) -> None:
-        specs = self._traces[0].structured_input_signature[0]
-        self._set_function(lambda *tensors: tf.nest.flatten(self._traces[0](*tensors)), specs)
-
-    def _set_function(self, steps: Callable[..., list[tf.Tensor]], specs: Sequence[tf.TensorSpec]) -> None:
-        def atomic(*tensors: tf.Tensor) -> list[tf.Tensor]:
-            before = self.snapshot()
-            losses, *fetched = steps(*tensors)
-
-            def undo() -> tf.Tensor:
-                self.restore(before)
-                return tf.constant(np.nan, losses.dtype, losses.shape)
-
-            return [tf.cond(_are_finite([losses, *self._weights]), lambda: losses, undo), *fetched]
-
-        function = tf.function(atomic if self._trains else steps, jit_compile=self._xla or None, autograph=False)
-        self._function = function.get_concrete_function(*specs)
-        self.captured = self._function.captured_inputs
+    def _take_step(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        return list(tf.nest.pack_sequence_as(self._results, [each.numpy() for each in self._call(arrays)]))
 
     def _call(self, arrays: Sequence[np.ndarray]) -> Sequence[tf.Tensor]:
         # The tensors share the arrays' memory.
@@ -143,51 +125,50 @@ class GraphProgram(TFProgram):
             else tf.experimental.dlpack.from_dlpack(each.__dlpack__())
             for each in arrays
         ]
-        # A plain graph can fail midway, before it could put its state back itself.
-        before = None if self._xla else self.snapshot()
-        try:
-            if self._device is None:
-                return call_flat(self._function, [*tensors, *self.captured])
-            with tf.device(self._device):
-                return call_flat(self._function, [*tensors, *self.captured])
-        except tf.errors.OpError:
-            if before is not None:
-                self.restore(before)
-            raise
+        if self._device is None:
+            return call_flat(self._function, [*tensors, *self.captured])
+        with tf.device(self._device):
+            return call_flat(self._function, [*tensors, *self.captured])
 
 
 class LoopProgram(GraphProgram):
     """Takes many steps in one call. Its arrays have one shape and the step count is data, so it compiles once."""
 
     def __init__(self, step: StepFunction, traces: Sequence[Any], obstacle: str | None) -> None:
-        self._xla = obstacle is None
+        input_bytes, result_bytes = _bytes_of(traces[0].inputs[: len(step.mapping.feeds)]), _bytes_of(flat(traces[0]))
+        room = min(MAX_INPUT_BYTES // max(input_bytes, 1), MAX_RESULT_BYTES // max(result_bytes, 1))
+        description = "compiled with XLA" if obstacle is None else f"compiled as a plain graph, because {obstacle}"
+        super().__init__(step, traces[0], description, max(1, min(MAX_STEPS, room)))
+        self._xla, self._traces = obstacle is None, traces
         self.sizes = tuple(trace.inputs[0].shape[0] for trace in traces)
         #: For each batch size, the shape of each result.
         self._shapes = {
             size: [tuple(each.shape) for each in flat(trace)] for size, trace in zip(self.sizes, traces, strict=True)
         }
-        description = "compiled with XLA" if obstacle is None else f"compiled as a plain graph, because {obstacle}"
-        super().__init__(step, traces, description)
-
-    def _compile(self) -> None:
-        first = self._traces[0]
-        input_bytes, result_bytes = _bytes_of(first.inputs[: len(self.feeds)]), _bytes_of(flat(first))
-        room = min(MAX_INPUT_BYTES // max(input_bytes, 1), MAX_RESULT_BYTES // max(result_bytes, 1))
-        self.capacity = max(1, min(MAX_STEPS, room))
         arrays = self.allocate(0)
-        self._set_function(self._steps, [tf.TensorSpec(each.shape, tf.as_dtype(each.dtype)) for each in arrays])
+        function = tf.function(
+            self._atomic if self._trains else self._steps, jit_compile=self._xla or None, autograph=False
+        )
+        self._function = function.get_concrete_function(*(tf.TensorSpec(each.shape, each.dtype) for each in arrays))
+        self.captured = self._function.captured_inputs
         if self._xla:
             self.run(arrays, [])  # XLA compiles now, so that a refusal comes before any step
 
     def allocate(self, rows: int) -> list[np.ndarray]:
         """An array for each feed, and last one for the size of each step, which a zero ends."""
-        step_sizes = _aligned_empty((self.capacity + 1,), np.dtype(np.int32))
+        step_sizes = aligned_empty((self.capacity + 1,), np.dtype(np.int32))
         return [*super().allocate(self.capacity * max(self.sizes)), step_sizes]
 
     def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
         count = len(sizes)
         arrays[-1][:count], arrays[-1][count] = sizes, 0
-        results = self._call(arrays)
+        before = None if self._xla else self.snapshot()
+        try:
+            results = self._call(arrays)
+        except tf.errors.OpError:
+            if before is not None:  # a plain graph can fail midway, before it could put its state back itself
+                self.restore(before)
+            raise
         columns = [self._unpad(number, each.numpy()[:count].copy(), sizes) for number, each in enumerate(results)]
         return self._regroup(columns)
 
@@ -208,6 +189,17 @@ class LoopProgram(GraphProgram):
                 [tf.nest.pack_sequence_as(result, each) for each in zip(*own, strict=True)] if nested else own[0]
             )
         return grouped
+
+    def _atomic(self, *arrays: tf.Tensor) -> list[tf.Tensor]:
+        before = self.snapshot()
+        losses, *fetched = self._steps(*arrays)
+
+        def undo() -> tf.Tensor:
+            self.restore(before)
+            return tf.constant(np.nan, losses.dtype, losses.shape)
+
+        weights = [self._state[number] for number in self._weights]
+        return [tf.cond(_are_finite([losses, *weights]), lambda: losses, undo), *fetched]
 
     def _steps(self, *arrays: tf.Tensor) -> list[tf.Tensor]:
         *feeds, step_sizes = arrays
@@ -258,6 +250,11 @@ def flat(trace: Any) -> list[tf.Tensor]:
     return list(tf.nest.flatten(trace.structured_outputs))
 
 
+def _read(variable: tf.Variable) -> tf.Tensor:
+    # Eagerly, `read_value` takes several times as long. A write copies a buffer that this still holds.
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+
+
 def _are_finite(tensors: Sequence[Any]) -> tf.Tensor:
     # Each reduction is a kernel to compile and to launch, so small tensors share one.
     flattened = [tf.cast(tf.reshape(each, [-1]), tensors[0].dtype) for each in tensors]
@@ -269,13 +266,3 @@ def _are_finite(tensors: Sequence[Any]) -> tf.Tensor:
 
 def _bytes_of(tensors: Sequence[tf.Tensor]) -> int:
     return sum(each.shape.num_elements() * each.dtype.size for each in tensors)
-
-
-def _aligned_empty(shape: tuple[Any, ...], dtype: np.dtype) -> np.ndarray:
-    """An array that TensorFlow can use without a copy."""
-    if dtype.hasobject:
-        return np.empty(shape, dtype)
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
