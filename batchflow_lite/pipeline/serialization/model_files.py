@@ -37,7 +37,7 @@ def _check_target(model: Any, path: str | os.PathLike[str], fmt: str | None) -> 
     check_names("format", [fmt], ["bfl", "keras", "saved_model"])
     if (fmt == "keras") != (Path(path).suffix == ".keras"):
         raise ValueError(f"A path ends in .keras if and only if its format is 'keras', but {path} is to be {fmt!r}.")
-    if fmt != "bfl" and not isinstance(model, FusableModel):
+    if fmt != "bfl" and (not isinstance(model, FusableModel) or type(model).export is FusableModel.export):
         raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(model).__name__}.")
     if fmt != "saved_model" and target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of a file.")

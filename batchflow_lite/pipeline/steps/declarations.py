@@ -12,6 +12,7 @@ from batchflow_lite.display.completion import offer
 from batchflow_lite.expressions.binder import has_expression
 from batchflow_lite.expressions.tree import describe, describe_arguments
 from batchflow_lite.models.base import FusableModel, Model
+from batchflow_lite.models.frameworks import is_for_torch, is_torch_module
 from batchflow_lite.models.sklearn import SklearnModel
 from batchflow_lite.pipeline.core import BasePipeline, ModelDeclaration, state_of
 from batchflow_lite.pipeline.core.plan import Declaration, PipelineState
@@ -113,24 +114,29 @@ class ImportModel(ModelDeclaration):
 
 
 def as_model(source: Any, config: Config) -> Any:
-    """A `Model` from one, its class, a Keras model, or a function that returns a Keras model."""
-    if isinstance(source, Model):
+    """A `Model` from one, its class, an estimator, a Keras model, a PyTorch module, or a function that makes either."""
+    if isinstance(source, Model) and not is_torch_module(source):
         if inspect.isclass(source):
             return source(config) if config or inspect.signature(source).parameters else source()
         if config:
             raise TypeError(f"{describe(source)} is built already, so it cannot take a config.")
         return source
-    if hasattr(source, "get_params"):
+    if hasattr(source, "get_params") and not is_torch_module(source):
         return SklearnModel({**config, "estimator": source() if inspect.isclass(source) else source})
     if not callable(source):
         raise TypeError(
-            "Expected a class with `train` and `predict`, a Keras model, or a function that returns one, "
-            f"found {describe(source)}."
+            "Expected a class with `train` and `predict`, a Keras model, a PyTorch module, "
+            f"or a function that returns one, found {describe(source)}."
         )
+    if is_for_torch(source, config):
+        from batchflow_lite.models.torch import TorchModel
+
+        return TorchModel(config, source)
     from batchflow_lite.models.tf import TFModel
 
     return TFModel(config, source)
 
 
 def _is_instance(source: Any) -> bool:
-    return not inspect.isclass(source) and (isinstance(source, Model) or hasattr(type(source), "trainable_weights"))
+    is_network = hasattr(type(source), "trainable_weights") or is_torch_module(source)
+    return not inspect.isclass(source) and (is_network or isinstance(source, Model))
