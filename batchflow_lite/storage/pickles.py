@@ -1,9 +1,11 @@
-"""Reading a pickle of data without running code from it."""
+"""Reading a pickle of data without running code from it, and telling what a pickle of code can store by name."""
 
 from __future__ import annotations
 
 import collections
 import pickle
+import sys
+import types
 from typing import IO, Any
 
 import numpy as np
@@ -82,6 +84,16 @@ def read_plain_pickle(file: IO[bytes], name: object) -> Any:
         raise
     except Exception as error:  # a damaged pickle can raise almost anything
         raise FileFormatError(f"{name} is not a pickle, or is truncated or damaged: {error}.") from error
+
+
+def is_importable(value: Any) -> bool:
+    """Whether it is a class or a function that its module has under its name.
+
+    dill looks for the module as an attribute of its package. `torch.optim` deletes those, so dill would copy the code.
+    """
+    if not isinstance(value, type | types.FunctionType) or value.__module__ == "__main__":
+        return False
+    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
 
 
 def _as_arrays(value: Any, done: dict[int, Any]) -> Any:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from batchflow_lite import FileFormatError, UntrustedFileError
+from batchflow_lite.storage import archive
+from batchflow_lite.storage.codec import Registry
 from batchflow_lite.storage.pickles import read_plain_pickle
 
 DATA = {
@@ -45,3 +47,10 @@ def test_code_is_refused_even_inside_an_array(tmp_path):
 def test_damage():
     with pytest.raises(FileFormatError, match="data.pkl is not a pickle, or is truncated"):
         read(pickle.dumps(DATA)[:-30])
+
+
+def test_a_pytorch_optimizer_is_stored_by_the_name_of_its_class():
+    import torch
+
+    content = archive.to_bytes("thing", torch.optim.AdamW(torch.nn.Linear(1, 1).parameters()), Registry())
+    assert type(archive.from_bytes(content, "thing", Registry())) is torch.optim.AdamW

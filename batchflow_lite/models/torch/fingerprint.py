@@ -40,7 +40,9 @@ def _key(item: tuple[Any, Any]) -> str:
 
 
 def _settings_of(layer: nn.Module) -> dict[str, Any]:
-    return {name: each for name, each in vars(layer).items() if name not in _BOOKKEEPING and not _is_private(name, each)}
+    return {
+        name: each for name, each in vars(layer).items() if name not in _BOOKKEEPING and not _is_private(name, each)
+    }
 
 
 def _is_private(name: str, value: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from batchflow_lite.errors import check_names
-from batchflow_lite.models.config import look_up, name_and_options
+from batchflow_lite.models.config import look_up, name_and_options, names_one_loss
 
 _EPSILON = 1e-7
 
@@ -65,8 +65,18 @@ _TARGET_WORDS = re.compile("true|truth|target|label|^(y|t|gt)$", re.IGNORECASE)
 _OUTPUT_WORDS = re.compile("pred|out|logit|prob|score|hat|input", re.IGNORECASE)
 
 
+def read_losses(config: Any, device: torch.device) -> list[Loss]:
+    """The terms of one output's loss. A list is a sum, whose terms may have the option `weight`."""
+    terms = [Loss(each, device) for each in ([config] if names_one_loss(config) else config) if each is not None]
+    is_mixed = any(each.is_binary for each in terms) and any(each.is_categorical for each in terms)
+    if is_mixed or {True, False} <= {each.from_logits for each in terms}:
+        names = ", ".join(each.name for each in terms)
+        raise ValueError(f"The losses {names} cannot be added, since they disagree on what the output holds.")
+    return terms
+
+
 class Loss:
-    """One output's loss."""
+    """A term of one output's loss."""
 
     def __init__(self, config: Any, device: torch.device) -> None:
         kind, options = name_and_options(config, "loss")
@@ -74,8 +84,12 @@ class Loss:
         kind = _FUNCTIONS.get(kind, kind) if inspect.isfunction(kind) else kind
         if not callable(kind) and not isinstance(kind, str):
             raise TypeError(f"Expected a name, a PyTorch loss or a function as 'loss', found {config!r}.")
+        # A list of weights is PyTorch's option, with one for each class.
+        self.weight = options.pop("weight") if isinstance(options.get("weight"), int | float) else 1
         own = inspect.signature(kind).parameters if callable(kind) else {}
-        stated = {name: options.get(name) if name in own else options.pop(name, None) for name in ("from_logits", "axis")}
+        stated = {
+            name: options.get(name) if name in own else options.pop(name, None) for name in ("from_logits", "axis")
+        }
         #: What the user said of the output, if anything.
         self.from_logits: bool | None = stated["from_logits"]
         self.axis: int | None = stated["axis"]
@@ -110,6 +124,8 @@ class Loss:
         if isinstance(kind, str):
             binary = nn.BCELoss if is_probability else nn.BCEWithLogitsLoss
             kind, options = _construct(binary if is_binary else nn.CrossEntropyLoss, options).to(self._device), {}
+        elif is_binary and isinstance(kind, nn.CrossEntropyLoss | nn.NLLLoss):
+            raise ValueError(f"{self.name} needs a unit for each class, but the output has one. Use the loss 'bce'.")
         if not reduces and hasattr(kind, "reduction"):
             kind = copy.copy(kind)
             kind.reduction = "none"

@@ -152,6 +152,8 @@ class TorchModel(FusableModel):
         return model
 
     def open_buffer(self, mode: Mode, fetches: Sequence[str], batches: BatchInfo) -> Buffer:
+        if self.exposed and batches.sizes:  # a run starts, and the user may have changed the last layer
+            self._network.outputs.clear()
         return StepBuffer(TorchBackend(self._network), mode, fetches, batches)
 
     def reseed(self, seed: int) -> None:
@@ -173,11 +175,11 @@ class TorchModel(FusableModel):
 
     def _check_if_exposed(self) -> None:
         """Users can read the model if they passed it, or if their function or config leads to a part of it."""
-        held = reachable([self._network.source, self.config.to_dict().get("optimizer"), type(self)])
-        self.exposed |= any(isinstance(each, nn.Module | nn.Parameter | FusableModel) for each in held)
-        self.exposed |= any(isinstance(each, nn.Module) for key, each in self.config.items() if key not in KEYS)
+        config = {key: each for key, each in self.config.to_dict().items() if key != "loss"}
+        held = reachable([self._network.source, config, type(self)])
+        parts = nn.Module | nn.Parameter | torch.optim.Optimizer | FusableModel
+        self.exposed |= any(isinstance(each, parts) for each in held)
 
     def _hand_out(self) -> None:
         self.flush_pending()
         self.exposed = True
-        self._network.outputs.clear()  # the user may change the last layer

@@ -93,11 +93,13 @@ class Network:
             yield
 
     @contextmanager
-    def running(self, mode: Mode) -> Iterator[None]:
-        """Put the module in this mode, with its own random state."""
+    def running(self, mode: Mode, samples: bool) -> Iterator[None]:
+        """Put the module in this mode, with its own random state. A prediction that `samples` has dropout on."""
         module = self.module
         with drawing_from(self.random, self._seed_for("steps"), self.device), torch.no_grad():
-            module.train(mode == "train")
+            module.train(mode == "train" or samples)
+            for each in _with_statistics(module) if samples and mode == "predict" else ():
+                each.eval()
             for each in self._frozen_statistics:
                 if not any(parameter.requires_grad for parameter in each.parameters()):
                     each.eval()
@@ -118,5 +120,8 @@ class Network:
         for name in frozen:
             for parameter in parts[name].parameters() if name in layers else [parts[name]]:
                 parameter.requires_grad = False
-        inner = (each for name in frozen if name in layers for each in layers[name].modules())
-        self._frozen_statistics = [each for each in inner if getattr(each, "track_running_stats", False)]
+        self._frozen_statistics = [each for name in frozen if name in layers for each in _with_statistics(layers[name])]
+
+
+def _with_statistics(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if getattr(each, "track_running_stats", False)]

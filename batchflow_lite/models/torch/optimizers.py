@@ -89,11 +89,14 @@ class Updater:
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
         self.optimizer.load_state_dict(state["optimizer"])
-        # A fused kernel takes it for granted that a parameter and its moments have one layout in memory.
-        for parameter, slots in self.optimizer.state.items():
-            for name, slot in slots.items():
-                if torch.is_tensor(slot) and slot.shape == parameter.shape and slot.stride() != parameter.stride():
-                    slots[name] = torch.empty_like(parameter, dtype=slot.dtype).copy_(slot)
+        for number, saved in state["optimizer"]["state"].items():
+            parameter = self.parameters[number]
+            slots = self.optimizer.state[parameter]
+            for name in (name for name, each in saved.items() if torch.is_tensor(each)):
+                if slots[name].shape == parameter.shape:  # a fused kernel assumes that they have one layout in memory
+                    slots[name] = torch.empty_like(parameter, dtype=slots[name].dtype).copy_(slots[name])
+                elif not slots[name].ndim:  # PyTorch has rounded it to the parameter's type
+                    slots[name] = saved[name].to(slots[name].device)
 
     def _set_rate(self, rate: float) -> None:
         for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=True):
@@ -101,7 +104,7 @@ class Updater:
 
     def _read_decay(self, decay: Any) -> None:
         kind, options = name_and_options(decay, "decay")
-        if decay is None or kind == "plateau":  # which needs validation scores, so the pipeline applies it
+        if decay is None or str(kind).lower() == "plateau":  # which needs validation scores, so the pipeline applies it
             return
         make = kind if callable(kind) else look_up("decay", str(kind), SCHEDULES | _SCHEDULERS)
         if make in (*SCHEDULES.values(), *_SCHEDULERS.values()):
@@ -140,7 +143,7 @@ def _make_optimizer(config: Any, module: nn.Module) -> optim.Optimizer:
 
 
 def _can_fuse(module: nn.Module) -> bool:
-    """Whether one kernel can update all parameters, which takes a third off a small model's step."""
+    """Whether one kernel can update all parameters, which is much faster for a small model."""
     has_sparse_gradients = any(getattr(each, "sparse", False) is True for each in module.modules())
     return not has_sparse_gradients and all(
         each.is_floating_point() and each.device.type in ("cpu", "cuda") for each in module.parameters()

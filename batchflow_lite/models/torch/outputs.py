@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from batchflow_lite.errors import ItemError
 from batchflow_lite.models.fused.checks import RangeCheck
 from batchflow_lite.models.fused.feeds import InputConfig
 from batchflow_lite.models.shapes import STATE_THE_SHAPE, shape_error, shapes_match
-from batchflow_lite.models.torch.activations import activation_of
+from batchflow_lite.models.torch.activations import TOLERANCE, activation_of
 from batchflow_lite.models.torch.losses import Loss
 
 
@@ -23,13 +23,17 @@ class Output:
     Args:
         name: The output's name.
         tensor: The output as the module gave it, with its autograd graph.
-        loss: Its loss, if it has one.
+        terms: The losses whose sum is its loss, if it has one.
     """
 
-    def __init__(self, name: Any, tensor: torch.Tensor, loss: Loss | None) -> None:
-        self.name, self.loss = name, loss
+    def __init__(self, name: Any, tensor: torch.Tensor, terms: Sequence[Loss]) -> None:
+        self.name, self._terms = name, terms
+        #: The term that says the most about the output.
+        self.loss = max(
+            terms, key=lambda each: (each.is_binary or each.is_categorical, each.needs_probabilities), default=None
+        )
         self._activation, self._shape = activation_of(tensor), tuple(tensor.shape)
-        self._functions: dict[bool, Callable[..., torch.Tensor]] = {}
+        self._functions: dict[tuple[Loss, bool], Callable[..., torch.Tensor]] = {}
 
     @cached_property
     def _axis(self) -> int:
@@ -88,21 +92,30 @@ class Output:
     def compute_loss(
         self, tensor: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None, config: InputConfig
     ) -> torch.Tensor:
-        loss, reduces, mask = self.loss, weights is None, None
-        assert loss is not None
-        if reduces not in self._functions:
-            meaning = (self._is_binary, self._is_probability) if self.is_classified else (False, False)
-            self._functions[reduces] = loss.function(*meaning, reduces)
-        if self.is_classified:
+        total = None
+        for loss in self._terms:
+            term = self._compute_term(loss, tensor, targets, weights, config)
+            term = term if loss.weight == 1 else loss.weight * term
+            total = term if total is None else total + term
+        return total
+
+    def _compute_term(
+        self, loss: Loss, tensor: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor | None, config: InputConfig
+    ) -> torch.Tensor:
+        key, mask = (loss, weights is None), None
+        if key not in self._functions:
+            meaning = (self._is_binary, self._is_probability) if loss.compares_probabilities else (False, False)
+            self._functions[key] = loss.function(*meaning, reduces=weights is None)
+        if loss.compares_probabilities:
             mask = self.mask(tensor, targets)
-            tensor, targets = self._for_classification(tensor, targets, config)
+            tensor, targets = self._for_classification(loss, tensor, targets, mask, config)
         elif loss.is_elementwise or shapes_match(targets, tensor):
             targets = _align(targets, tensor).to(tensor.dtype)
         elif config.shape is None:
             targets = _as_labels(targets, tensor, config)
         if mask is not None and not mask.any():  # PyTorch's mean of no values is NaN
             return 0 * tensor.sum()
-        values = self._functions[reduces](tensor, targets)
+        values = self._functions[key](tensor, targets)
         if not isinstance(values, torch.Tensor):
             raise TypeError(f"A loss function must return a tensor, but {loss.name} returned {values!r}.")
         if weights is None:
@@ -153,17 +166,22 @@ class Output:
         return (is_right if mask is None else is_right[mask]).mean().nan_to_num()
 
     def _probabilities(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._is_probability:
-            return tensor
-        return tensor.sigmoid() if self._is_binary else tensor.softmax(self._axis)
+        if not self._is_probability:
+            return tensor.sigmoid() if self._is_binary else tensor.softmax(self._axis)
+        if self._activation not in ("softmax", "sigmoid") and (abs(tensor - 0.5) > 0.5 + TOLERANCE).any():
+            raise ValueError(
+                f"The output {self.name!r} is taken for probabilities, but its values are not. "
+                "For logits, use the loss 'ce' or 'bce', or give it from_logits=True."
+            )
+        return tensor
 
     def _for_classification(
-        self, tensor: torch.Tensor, targets: torch.Tensor, config: InputConfig
+        self, loss: Loss, tensor: torch.Tensor, targets: torch.Tensor, mask: torch.Tensor | None, config: InputConfig
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The output and its checked targets, in the form that the loss takes."""
         assert self.loss is not None
         axis, classes = self._axis, tensor.shape[self._axis]
-        tensor = self._probabilities(tensor) if self.loss.needs_probabilities else tensor
+        tensor = self._probabilities(tensor) if loss.needs_probabilities or self._is_probability else tensor
         if self._is_binary or shapes_match(targets, tensor):
             targets = _align(targets, tensor).to(tensor.dtype)
             _check_range(targets, RangeCheck(0, 1, whole=False))
@@ -173,8 +191,10 @@ class Output:
             targets = _align(targets, tensor, axis)
             _check_range(targets, RangeCheck(0, classes - 1, whole=True, ignored=self.loss.ignored))
             targets = targets.long()
-            if self.loss.needs_probabilities:
-                targets = functional.one_hot(targets, classes).movedim(-1, axis).to(tensor.dtype)
+            if loss.needs_probabilities:
+                counts = torch.ones_like(targets) if mask is None else mask
+                targets = functional.one_hot(targets * counts, classes).movedim(-1, axis).to(tensor.dtype)
+                tensor, targets = tensor * counts.unsqueeze(axis), targets * counts.unsqueeze(axis)
         if self._is_binary or axis == 1:
             return tensor, targets
         return tensor.movedim(axis, 1), targets.movedim(axis, 1) if targets.ndim == tensor.ndim else targets

@@ -60,6 +60,7 @@ class Program:
         self._network, self._mode, self.feeds, self.sizes = network, mode, feeds, sizes
         module, mapping = network.module, FeedMapping(feeds, network.input_configs, None, None)
         self._step = StepFunction(network, mapping, mode, fetches)
+        self._samples = ("training", True) in [each[:2] for each in feeds]
         self._dtypes = _dtypes_for(module, mapping)
         inputs, first = numbers_in(mapping.inputs), _first_layer(module)
         self.finite_feeds = () if getattr(module, "allow_nan", False) else inputs
@@ -83,15 +84,19 @@ class Program:
 
     def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
         network, rows = self._network, sum(sizes)
-        whole = [torch.from_numpy(each[:rows, None] if n == self._column else each[:rows]) for n, each in enumerate(arrays)]
+        whole = [
+            torch.from_numpy(each[:rows, None] if n == self._column else each[:rows]) for n, each in enumerate(arrays)
+        ]
         batches = list(zip(*(each.split(list(sizes)) for each in whole), strict=True))
         self._step.initialize_lazy_layers(self._to_device(batches[0]))
         updater = network.updater if self._mode == "train" else None
         before = self.snapshot()
         try:
-            with network.running(self._mode):
+            with network.running(self._mode, self._samples), self._step.recording_layers():
                 fed = map(self._to_device, batches)
-                steps = [self._step.predict(each) if updater is None else self._step.train(each, updater) for each in fed]
+                steps = [
+                    self._step.predict(each) if updater is None else self._step.train(each, updater) for each in fed
+                ]
         except BaseException:
             self.restore(before)
             raise
@@ -102,7 +107,10 @@ class Program:
         return results
 
     def snapshot(self) -> Any:
-        return state.snapshot(self._network) if self._mode == "train" else {"random": dict(self._network.random)}
+        if self._mode == "predict":
+            return {"random": dict(self._network.random)}
+        _ = self._network.updater  # so that the state of an optimizer that the user made is kept too
+        return state.snapshot(self._network)
 
     def restore(self, snapshot: Any) -> None:
         if self._mode == "train":

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,15 @@ from torch.nn.parameter import is_lazy
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.base import Mode
 from batchflow_lite.models.config import for_each_output, names_one_loss
-from batchflow_lite.models.fused.feeds import FeedMapping, fill, numbers_in
-from batchflow_lite.models.torch.losses import Loss
+from batchflow_lite.models.fused.feeds import FeedMapping, fill
+from batchflow_lite.models.torch.losses import read_losses
 from batchflow_lite.models.torch.network import ACCURACY, Network
 from batchflow_lite.models.torch.outputs import Output
 from batchflow_lite.models.torch.state import to_array, weights_of
 
 #: The fetches that need the targets of a model's only output.
 _SCORING = (ACCURACY, "loss/targets", "loss/mask", "loss/multilabel")
+_USUAL = {"loss", "predictions"}
 Tensors = Sequence[torch.Tensor]
 
 
@@ -37,6 +40,20 @@ class StepFunction:
         self._by_keyword = isinstance(mapping.inputs, dict) and _takes_keywords(module, mapping.inputs)
         #: For each output with a loss, the numbers of its feeds of targets and of sample weights.
         self._routes: dict[Any, tuple[int, int | None]] = {}
+        self._layers = dict(module.named_modules(remove_duplicate=False)) if set(fetches) - _USUAL else {}
+        self._layer_outputs: dict[str, Any] = {}
+
+    @contextmanager
+    def recording_layers(self) -> Iterator[None]:
+        """Keep the outputs of the layers that are fetched by name."""
+
+        def record(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+            self._layer_outputs[name] = _pack(output, list(_by_name(output).values()))
+
+        with ExitStack() as hooks:
+            for name in self._layers.keys() & (set(self._fetches) - self._network.operations.keys()):
+                hooks.enter_context(self._layers[name].register_forward_hook(functools.partial(record, name)))
+            yield
 
     def initialize_lazy_layers(self, fed: Tensors) -> None:
         if any(map(is_lazy, (*self._module.parameters(), *self._module.buffers()))):
@@ -104,10 +121,10 @@ class StepFunction:
     def _describe_outputs(self, output: Any) -> None:
         network, named = self._network, _by_name(output)
         config = network.config.get("loss")
-        losses = dict.fromkeys(named, config) if names_one_loss(config) else for_each_output(config, named, "losses")
+        is_shared = names_one_loss(config) or (len(named) == 1 and not isinstance(config, Mapping))
+        losses = dict.fromkeys(named, config) if is_shared else for_each_output(config, named, "losses")
         network.outputs[self._mode] = {
-            name: Output(name, tensor, None if losses.get(name) is None else Loss(losses[name], network.device))
-            for name, tensor in named.items()
+            name: Output(name, tensor, read_losses(losses.get(name), network.device)) for name, tensor in named.items()
         }
 
     def _loss(self, tensors: Tensors, output: Any) -> torch.Tensor:
@@ -161,18 +178,25 @@ class StepFunction:
             return _pack(output, [operation(outputs[key], tensor) for key, tensor in named.items()])
         if name in named:
             return to_array(named[name])
+        if name in self._layers and operation is None:
+            if name not in self._layer_outputs:
+                raise ValueError(f"The module did not call its layer {name!r}, so that has no output to fetch.")
+            return self._layer_outputs.pop(name)
         if (operation or name) in _SCORING and name.removeprefix("loss/") not in named:
             return self._fetch_for_scoring(operation or name, fed, tensors, named)
         losses = self._output_losses(tensors, output) if name.startswith("loss/") else {}
         known = {f"loss/{key}": each for key, each in losses.items()}
-        check_names("fetch", [name], [*known, *network.operations, *named, "loss", "weights", "learning_rate"])
+        names = [*known, *network.operations, *named, *filter(None, self._layers), "loss", "weights", "learning_rate"]
+        check_names("fetch", [name], names)
         return to_array(known[name])[()]
 
     def _fetch_for_scoring(self, name: str, fed: Tensors, tensors: Tensors, named: Mapping[Any, Any]) -> Any:
         numbers = self._mapping.targets
         if numbers is None:
             raise ValueError("To compute a metric, the model must be fed `targets=` or `labels=`.")
-        is_undone = self._network.config.get("predictions") is not None  # which maps the output back to the feed's units
+        is_undone = (
+            self._network.config.get("predictions") is not None
+        )  # which maps the output back to the feed's units
         if len(named) > 1 or not isinstance(numbers, int):
             if name == ACCURACY:
                 raise ValueError("Fetching 'accuracy' needs a model with one output, and its targets.")
@@ -180,7 +204,7 @@ class StepFunction:
                 return np.bool_(name == "loss/mask")
             targets = fill(numbers, lambda number: to_array((fed if is_undone else tensors)[number]))
             return tuple(targets) if isinstance(targets, list) else targets
-        ((key, tensor),), targets = named.items(), tensors[numbers_in(numbers)[0]]
+        ((key, tensor),), targets = named.items(), tensors[numbers]
         output = self._network.outputs[self._mode][key]
         if name == "loss/targets":
             is_transformed = callable(self._mapping.configs[numbers].transform) and not is_undone
@@ -205,7 +229,9 @@ def _by_name(output: Any) -> dict[Any, torch.Tensor]:
     parts = enumerate(output) if isinstance(output, tuple | list) else ()
     named = dict(output) if isinstance(output, Mapping) else {f"output_{number}": each for number, each in parts}
     if not (tensors := {name: each for name, each in named.items() if isinstance(each, torch.Tensor)}):
-        raise TypeError(f"Expected a tensor, or a tuple or dict of them, from the module, found {type(output).__name__}.")
+        raise TypeError(
+            f"Expected a tensor, or a tuple or dict of them, from the module, found {type(output).__name__}."
+        )
     return tensors
 
 
