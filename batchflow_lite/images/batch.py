@@ -1,4 +1,4 @@
-"""`ImagesBatch`: its files and views. The actions that change images are in `geometric` and `color`."""
+"""`ImagesBatch`: its files and views. The actions that change images are in `geometric`, `color` and `mixing`."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from batchflow_lite.display.html import Picture
 from batchflow_lite.display.plots import plot_images
 from batchflow_lite.errors import ItemError, check_names
 from batchflow_lite.images.color import ColorActions
-from batchflow_lite.images.files import MODES, as_pillow, encode_image, read_image
+from batchflow_lite.images.files import IN_MEMORY, MODES, as_pillow, encode_image, name_of, read_image
 from batchflow_lite.images.geometric import GeometricActions
-from batchflow_lite.images.transform import images_in, is_mask, shapes
+from batchflow_lite.images.mixing import MixingActions
+from batchflow_lite.images.transform import images_in, is_mask, shapes, uniform_images
 from batchflow_lite.rows import as_objects, stack_items
 from batchflow_lite.storage.files import atomic_write
 
@@ -32,7 +33,7 @@ _NEARLY_EQUAL = 0.03
 MIN_SHOWN, _THUMBNAIL = 5, 96
 
 
-class ImagesBatch(GeometricActions, ColorActions):
+class ImagesBatch(GeometricActions, ColorActions, MixingActions):
     """A batch of images: one array of items × rows × columns × channels, or an array of arrays if sizes differ.
 
     Every action that changes images takes `src` and `dst`, each a component or a list, and `p`, the probability
@@ -61,7 +62,8 @@ class ImagesBatch(GeometricActions, ColorActions):
 
         Args:
             src: By default the files of a `FilesIndex`, or else the paths in `dst`. With a folder or another
-                `FilesIndex`, the file of each item's id, whatever its extension.
+                `FilesIndex`, the file of each item's id, whatever its extension. If `dst` holds the content of
+                files as bytes, such as an upload, those are decoded.
             fmt: `'image'`.
             dst: The component to fill; by default `images`.
             components: The same as `dst`.
@@ -92,6 +94,7 @@ class ImagesBatch(GeometricActions, ColorActions):
         read = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name), frame))
         set_component(self, name, stack_items([image for image, _ in read]))
         ratios = np.log([ratio for _, ratio in read])
+        paths = [name_of(each) for each in paths]
         for other, (other_paths, other_ratios) in self._loaded.items():
             is_across = (abs(ratios) > _NEARLY_EQUAL) & (abs(ratios + other_ratios) < _NEARLY_EQUAL)
             if is_mask(name) != is_mask(other) and len(other_ratios) == len(ratios) and is_across.any():
@@ -106,8 +109,10 @@ class ImagesBatch(GeometricActions, ColorActions):
         index = index_of(self)
         if src is None and isinstance(index, FilesIndex):
             return index.fullpaths
+        values = getattr(self, name, None)
+        if values is not None and len(values) and all(isinstance(each, bytes) for each in values):
+            return list(values)
         if src is None:
-            values = getattr(self, name, None)
             if values is None:
                 raise ValueError("There are no files to load. Use a FilesIndex, or give a folder as `src`.")
             return list(values) if all(isinstance(each, str | os.PathLike) for each in values) else None
@@ -142,7 +147,7 @@ class ImagesBatch(GeometricActions, ColorActions):
             folder = Path(dst, name if len(names) > 1 else "").expanduser()
             paths = [folder / f"{written[position]}{suffix}" for position in index.positions.tolist()]
             for path, *read in zip(paths, *sources, strict=True):
-                if path.exists() and any(map(path.samefile, read)):
+                if path.exists() and any(path.samefile(each) for each in read if each != IN_MEMORY):
                     raise FileExistsError(f"dump would replace {path}, a file of the dataset. Use another folder.")
             if (earlier := self._dumped.get((folder.resolve(), suffix), name)) != name:
                 raise FileExistsError(f"dump would replace the {earlier} in {folder} with {name}. Use another folder.")
@@ -159,7 +164,7 @@ class ImagesBatch(GeometricActions, ColorActions):
     @property
     def image_shape(self) -> tuple[int, ...]:
         """The shape of an image, if all have the same."""
-        return tuple(_uniform(self, "images").shape[1:])
+        return tuple(uniform_images(self, "images").shape[1:])
 
     @action(pure=True)
     def to_array(
@@ -178,7 +183,7 @@ class ImagesBatch(GeometricActions, ColorActions):
         """
         check_names("place of the channels", [channels], ["last", "first", None])
         for source, destination in zip(as_names(src), as_names(dst or src), strict=True):
-            images = _uniform(self, source)
+            images = uniform_images(self, source)
             images = images[..., None] if images.ndim == 3 and channels else images
             images = np.moveaxis(images, 3, 1) if channels == "first" else images
             set_component(self, destination, images.astype(dtype, "C", copy=source != destination))
@@ -239,14 +244,6 @@ def _thumbnail(value: Any) -> Any:
         pixels = np.nan_to_num(pixels.astype(np.float32))
         pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
     return Picture(encode_image(pixels, ".png", is_mask=False))
-
-
-def _uniform(batch: ImagesBatch, name: str) -> np.ndarray:
-    images = images_in(batch, name)
-    if images.dtype == object:
-        first, second, *_ = dict.fromkeys(each.shape for each in images)
-        raise ValueError(f"The items of {name!r} have shapes such as {first} and {second}. Resize or crop them first.")
-    return images
 
 
 def _stem(name: str) -> str:

@@ -21,6 +21,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
 #: An optimized GIF has its values renumbered.
 _SAVE_OPTIONS: dict[str, Any] = {"JPEG": {"quality": 95}, "WEBP": {"quality": 95}, "GIF": {"optimize": False}}
+IN_MEMORY = "The file given as bytes"
 _END_OF_JPEG = b"\xff\xd9"
 
 
@@ -28,11 +29,16 @@ class _Unsupported(Exception):
     """A whole file that cannot be read rightly in this mode."""
 
 
+def name_of(file: str | Path | bytes) -> str | Path:
+    """What messages call a file, which is a path or its content."""
+    return IN_MEMORY if isinstance(file, bytes) else file
+
+
 def read_image(
-    path: str | Path, mode: str, shape: tuple[int, int] | None, is_mask: bool, frame: int | None = None
+    file: str | Path | bytes, mode: str, shape: tuple[int, int] | None, is_mask: bool, frame: int | None = None
 ) -> tuple[np.ndarray, float]:
     """The picture as a viewer shows it, perhaps resized, and its own width over its height. See `ImagesBatch.load`."""
-    content = Path(path).read_bytes()
+    content, path = file if isinstance(file, bytes) else Path(file).read_bytes(), name_of(file)
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera adds previews to an MPO

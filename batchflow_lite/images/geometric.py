@@ -25,7 +25,8 @@ from batchflow_lite.rng import stream
 
 #: Whether each is nearest-neighbour. The numbers are Pillow's.
 _RESAMPLING = {"bilinear": False, 2: False, "nearest": True, 0: True}
-
+#: If none of this many random boxes fits in an image, the largest with an allowed ratio is taken.
+_CROP_TRIES = 10
 
 Resample = str | int
 Shape = Numbers | None
@@ -100,6 +101,47 @@ class GeometricActions(Batch):
 
         is_varied = crop_boundaries or isinstance(shape, PerItem)
         return apply(self, cropped, on, moves_pixels=True, item_by_item=is_varied)
+
+    @action(pure=True)
+    def random_resized_crop(
+        self,
+        shape: Numbers,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        resample: Resample = "bilinear",
+        **on: Unpack[Where],
+    ) -> Self:
+        """Cut out a box of a random area, aspect ratio and place, and resize it.
+
+        Args:
+            shape: The result's rows and columns.
+            scale: The least and the greatest share of the image's area that the box covers.
+            ratio: The least and the greatest width of the box, over its height.
+            resample: `'bilinear'` or `'nearest'`.
+            **on: The components to read (`src`) and write (`dst`), and the probability that an item changes (`p`).
+
+        Returns:
+            This batch.
+        """
+        if np.shape(scale) != (2,) or not 0 < scale[0] <= scale[1] <= 1:
+            raise ValueError(f"Expected a low and a high share, above 0 and up to 1, as `scale`, found {scale!r}.")
+        if np.shape(ratio) != (2,) or not 0 < ratio[0] <= ratio[1]:
+            raise ValueError(f"Expected a low and a high number above 0 as `ratio`, found {ratio!r}.")
+        wanted, random, tries = shapes(self, shape, "shape"), random_of(self), (len(self), _CROP_TRIES)
+        areas, ratios = random.uniform(*scale, tries), np.exp(random.uniform(*np.log(ratio), tries))
+        sides, place = np.sqrt(np.stack([areas * ratios, areas / ratios], 2)), corner_sampler(self, "random")
+
+        def cropped(group: ImageGroup) -> np.ndarray:
+            (width, height), rows = group.size, group.rows
+            tried = np.rint(sides[rows] * np.sqrt(width * height))
+            fits = (tried <= group.size).all(2)
+            largest = np.rint([min(width, height * ratio[1]), min(height, width / ratio[0])])
+            sizes = np.where(fits.any(1)[:, None], tried[np.arange(len(rows)), fits.argmax(1)], largest)
+            sizes = np.maximum(sizes, 1).astype(int)
+            corners, nearest = place(rows, group.size - sizes), _is_nearest(group, resample)
+            return geometry.resize_boxes(group.images, corners, sizes, _shape_of(wanted[rows[0]]), nearest)
+
+        return apply(self, cropped, on, moves_pixels=True, item_by_item=isinstance(shape, PerItem))
 
     @action(pure=True)
     def pad(self, border: Numbers, fill: Numbers = 0, mode: str = "const", **on: Unpack[Where]) -> Self:

@@ -31,20 +31,40 @@ def each_image(write: Callable[[int, Any, Any], Any], images: np.ndarray, shape:
 
 def resize(images: np.ndarray, shape: tuple[int, int], nearest: bool) -> np.ndarray:
     """At these rows and columns: bilinear, and averaged where they shrink to half or less."""
-    old, size = images.shape[1:3], shape[::-1]
+    old = images.shape[1:3]
     if nearest or old == shape:
         down, across = ((np.arange(new) + 0.5) * side / new for side, new in zip(old, shape, strict=True))
         return np.asarray(images.take(down.astype(int), 1).take(across.astype(int), 2))
+    return each_image(lambda number, image, result: _resize_into(image, result), images, shape)
+
+
+def _resize_into(image: np.ndarray, result: np.ndarray) -> None:
+    rows, columns, _ = result.shape
     # OpenCV's averaging is ten times faster by a whole factor, so the fraction is taken first.
-    between = size[0] * max(1, old[1] // size[0]), size[1] * max(1, old[0] // size[1])
+    between = columns * (image.shape[1] // columns or 1), rows * (image.shape[0] // rows or 1)
+    if between == (columns, rows):
+        cv2.resize(image, between, result)
+    else:
+        cv2.resize(cv2.resize(image, between), (columns, rows), result, interpolation=cv2.INTER_AREA)
 
-    def resize_one(number: int, image: np.ndarray, result: np.ndarray) -> None:
-        if between == size:
-            cv2.resize(image, size, result)
-        else:
-            cv2.resize(cv2.resize(image, between), size, result, interpolation=cv2.INTER_AREA)
 
-    return each_image(resize_one, images, shape)
+def resize_boxes(
+    images: np.ndarray, corners: np.ndarray, sizes: np.ndarray, shape: tuple[int, int], nearest: bool
+) -> np.ndarray:
+    """Each image's own box, as `resize` would give it. `corners` and `sizes` are (x, y)."""
+    if nearest:
+        down, across = (
+            corners[:, [axis]] + ((np.arange(new) + 0.5) * sizes[:, [axis]] / new).astype(int)
+            for axis, new in zip((1, 0), shape, strict=True)
+        )
+        return np.asarray(images[np.arange(len(images))[:, None, None], down[:, :, None], across[:, None]])
+    boxes = np.hstack([corners, corners + sizes]).tolist()
+
+    def resize_box(number: int, image: np.ndarray, result: np.ndarray) -> None:
+        left, top, right, bottom = boxes[number]
+        _resize_into(image[top:bottom, left:right], result)
+
+    return each_image(resize_box, images, shape)
 
 
 def pad(images: np.ndarray, margins: Any, fill: Any, mode: str = "const") -> np.ndarray:

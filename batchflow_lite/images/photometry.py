@@ -113,6 +113,26 @@ def fill_boxes(images: np.ndarray, corners: np.ndarray, sizes: np.ndarray, colou
     return painted
 
 
+def blend(images: np.ndarray, partners: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Each image's share of itself, and the rest of its partner."""
+    if images.dtype not in (np.uint8, np.float32):
+        own = shares[:, None, None, None]
+        return as_type_of(images, own * images + (1 - own) * images[partners])
+    flat, blended = images.reshape(len(images), 1, -1), np.empty(images.shape, images.dtype)
+    pairs = zip(flat, blended.reshape(flat.shape), partners.tolist(), shares.tolist(), strict=True)
+    for image, result, partner, share in pairs:  # OpenCV needs no floats in between, and no gathered copy
+        cv2.addWeighted(image, share, flat[partner], 1 - share, 0, result)
+    return blended
+
+
+def paste_boxes(images: np.ndarray, partners: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Give each image a box of its partner. `starts` and `ends` are (x, y)."""
+    pasted = images.copy()
+    for number, (partner, left, top, right, bottom) in enumerate(np.column_stack([partners, starts, ends]).tolist()):
+        pasted[number, top:bottom, left:right] = images[partner, top:bottom, left:right]
+    return pasted
+
+
 def spread(marks: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Each mark grown into a box of these rows and columns."""
     grown = marks.copy()

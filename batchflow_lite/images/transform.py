@@ -80,7 +80,7 @@ def apply(
     src, dst = on.get("src"), on.get("dst")
     sources = as_names(src) or ("images",)
     if src is None and dst is None and moves_pixels:
-        sources += tuple(name for name in _mask_names(*batch.components, *vars(batch)) if _holds_images(batch, name))
+        sources += masks_in(batch)
     destinations = as_names(dst) or sources
     if len(destinations) != len(sources):
         raise ValueError(f"Expected a `dst` for each of {list(sources)}, found {dst!r}.")
@@ -96,6 +96,11 @@ def apply(
     return batch
 
 
+def masks_in(batch: Batch) -> tuple[str, ...]:
+    """The names of the components that hold masks."""
+    return tuple(name for name in _mask_names(*batch.components, *vars(batch)) if _holds_images(batch, name))
+
+
 @functools.lru_cache
 def _mask_names(*names: str) -> list[str]:
     return [name for name in dict.fromkeys(names) if is_mask(name) and not name.startswith("_")]
@@ -109,7 +114,7 @@ def _holds_images(batch: Batch, name: str) -> bool:
 def images_in(batch: Batch, name: str) -> np.ndarray:
     """A component as one array, or as an array of arrays where shapes differ."""
     values = getattr(batch, name)
-    if values is None or (len(values) and isinstance(values[0], str)):
+    if values is None or (len(values) and isinstance(values[0], str | bytes)):
         raise ValueError(f"The component {name!r} holds no images. Put load(fmt='image') first.")
     if not isinstance(values, np.ndarray) or values.dtype == object:
         values = stack_items([np.asarray(each) for each in values])
@@ -119,6 +124,15 @@ def images_in(batch: Batch, name: str) -> np.ndarray:
         if image.ndim not in (2, 3):
             raise ItemError(f"has the shape {image.shape} in {name!r}. Expected rows, columns and any channels.", row)
     return values  # type: ignore[no-any-return]
+
+
+def uniform_images(batch: Batch, name: str) -> np.ndarray:
+    """A component whose images must have one shape."""
+    images = images_in(batch, name)
+    if images.dtype == object:
+        first, second, *_ = dict.fromkeys(each.shape for each in images)
+        raise ValueError(f"The items of {name!r} have shapes such as {first} and {second}. Resize or crop them first.")
+    return images
 
 
 def _check_aligned(names: tuple[str, ...], arrays: list[np.ndarray]) -> None:

@@ -162,3 +162,23 @@ def test_an_unknown_keyword_is_refused():
     batch = ImagesBatch.from_data(data={"images": np.zeros((1, 2, 2, 3), np.uint8)})
     with pytest.raises(TypeError, match="unexpected keyword argument 'prob'"):
         batch.flip(prob=0.5)
+
+
+def test_a_random_resized_crop_is_a_box_in_its_ranges_and_takes_the_mask_along():
+    places = np.broadcast_to(ROWS * 36 + COLUMNS, (300, 24, 36))
+    batch = run(p.random_resized_crop((48, 72), (0.2, 0.6), (0.5, 2)), np.repeat(IMAGES[:1], 300, 0), masks=places)
+    (top, left), (bottom, right) = divmod(batch.masks[:, 0, 0], 36), divmod(batch.masks[:, -1, -1], 36)
+    heights, widths = bottom - top + 1, right - left + 1
+    assert np.percentile(heights * widths / (24 * 36), [0, 100]) == pytest.approx([0.2, 0.6], abs=0.04)
+    assert np.percentile(widths / heights, [0, 100]) == pytest.approx([0.5, 2], rel=0.15)
+    assert (top.min(), left.min(), bottom.max(), right.max()) == (0, 0, 23, 35)
+    for n in range(5):
+        box = Image.fromarray(IMAGES[0]).crop((left[n], top[n], right[n] + 1, bottom[n] + 1))
+        assert abs(batch.images[n] - np.array(box.resize((72, 48), BILINEAR), int)).max() <= 1
+
+
+def test_a_random_resized_crop_takes_images_of_any_size():
+    images = [IMAGES[0], IMAGES[1, :1], IMAGES[2, :, :2], IMAGES[3, :1, :1]]
+    assert run(p.random_resized_crop(8, scale=(0.9, 1)), images).images.shape == (4, 8, 8, 3)
+    with pytest.raises(ValueError, match="as `scale`"):
+        run(p.random_resized_crop(8, scale=(8, 100)))

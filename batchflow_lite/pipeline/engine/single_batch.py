@@ -18,6 +18,7 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.pipeline.core import BindContext, BoundStep, State, bind_all, run_all
 from batchflow_lite.pipeline.steps.actions import Action, find_function
 from batchflow_lite.pipeline.steps.input_checks import trained_order
+from batchflow_lite.rows import as_objects
 
 _SCALARS = (str, int, float, bool, type(None), np.generic)
 
@@ -92,7 +93,7 @@ def batch_from(data: Mapping[str, Any], batch_class: type[Batch]) -> Batch:
         batch = batch_class(_one_row())
         components = {name: np.array([value]) for name, value in data.items()}
     else:
-        arrays = {name: [value] if _is_scalar(value) else value for name, value in data.items()}
+        arrays = {name: _as_rows(value) for name, value in data.items()}
         index = DatasetIndex(len(as_array(*next(iter(arrays.items())))))
         batch = batch_class(index)
         components = {
@@ -108,8 +109,12 @@ def _one_row() -> DatasetIndex:
     return DatasetIndex(1)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | bytes) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+def _as_rows(value: Any) -> Any:
+    if isinstance(value, str | bytes | bytearray) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+        value = [value]
+    if isinstance(value, list | tuple) and value and all(isinstance(each, bytes | bytearray) for each in value):
+        return as_objects([bytes(each) for each in value])  # NumPy's own type for bytes drops zeros at the end
+    return value
 
 
 def batch_class_for(state: State) -> type[Batch]:
