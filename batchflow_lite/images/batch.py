@@ -85,16 +85,16 @@ class ImagesBatch(GeometricActions, ColorActions, MixingActions):
     def _load_images(self, src: Any, name: str, mode: Any, shape: Any, frame: Any) -> None:
         mode = {None: "raw" if is_mask(name) else "rgb", "gray": "grey", "l": "grey"}.get(mode and mode.lower(), mode)
         check_names("mode", [mode := str(mode).lower()], MODES)
-        paths = self._find_files(src, name)
-        if paths is None:  # they came as arrays, as in a call of a saved pipeline
+        files = self._find_files(src, name)
+        if files is None:  # they came as arrays, as in a call of a saved pipeline
             if shape is not None:
                 self.resize(shape=shape, src=name)
             return
         wanted: Any = [None] * len(self) if shape is None else list(map(tuple, shapes(self, shape, "shape").tolist()))
-        read = map_rows(self, lambda row: read_image(paths[row], mode, wanted[row], is_mask(name), frame))
+        read = map_rows(self, lambda row: read_image(files[row], mode, wanted[row], is_mask(name), frame))
         set_component(self, name, stack_items([image for image, _ in read]))
         ratios = np.log([ratio for _, ratio in read])
-        paths = [name_of(each) for each in paths]
+        paths = [name_of(each) for each in files]
         for other, (other_paths, other_ratios) in self._loaded.items():
             is_across = (abs(ratios) > _NEARLY_EQUAL) & (abs(ratios + other_ratios) < _NEARLY_EQUAL)
             if is_mask(name) != is_mask(other) and len(other_ratios) == len(ratios) and is_across.any():

@@ -128,7 +128,7 @@ class GeometricActions(Batch):
         if np.shape(ratio) != (2,) or not 0 < ratio[0] <= ratio[1]:
             raise ValueError(f"Expected a low and a high number above 0 as `ratio`, found {ratio!r}.")
         wanted, random, tries = shapes(self, shape, "shape"), random_of(self), (len(self), _CROP_TRIES)
-        areas, ratios = random.uniform(*scale, tries), np.exp(random.uniform(*np.log(ratio), tries))
+        areas, ratios = random.uniform(*scale, tries), ratio[0] * (ratio[1] / ratio[0]) ** random.random(tries)
         sides, place = np.sqrt(np.stack([areas * ratios, areas / ratios], 2)), corner_sampler(self, "random")
 
         def cropped(group: ImageGroup) -> np.ndarray:

@@ -70,7 +70,8 @@ class MixingActions(Batch):
         return apply(self, pasted, on, moves_pixels=True)
 
     def _shape_to_mix(self, on: Where) -> tuple[int, ...]:
-        return [uniform_images(self, name).shape[1:3] for name in as_names(on.get("src")) or ("images",)][0]  # noqa: RUF015
+        first, *_ = (uniform_images(self, name) for name in as_names(on.get("src")) or ("images",))
+        return first.shape[1:3]
 
     def _draw_partners(self, alpha: float, p: Any) -> tuple[np.ndarray, np.ndarray]:
         """For each item another one, and the share that it keeps of its own."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from typing import Any
 
 from batchflow_lite.config import Config
@@ -28,7 +29,10 @@ def is_for_torch(source: Any, config: Config) -> bool:
         return False
     packages = {name.partition(".")[0] for each in reachable(source) for name in _modules_of(each)}
     uses_torch, uses_keras = "torch" in packages, not packages.isdisjoint(["keras", "tensorflow"])
-    return uses_torch if uses_torch != uses_keras else is_torch_module(make_network(source, config.copy()))
+    if uses_torch != uses_keras:
+        return uses_torch
+    has_only_keras = "torch" not in sys.modules and packages | {"keras"} <= sys.modules.keys()
+    return not has_only_keras and is_torch_module(make_network(source, config.copy()))
 
 
 def _bases(value: Any) -> tuple[type, ...]:

@@ -26,28 +26,24 @@ def describe(module: nn.Module, config: Config, owned: Sequence[Any]) -> dict[st
     for name, each in module.named_parameters():
         shape = "lazy" if is_lazy(each) else tuple(each.shape)
         facts[f"the parameter {name!r}"] = f"{each.dtype} {shape}{'' if each.requires_grad else ' frozen'}"
-    settings = {key: each for key, each in config.to_dict().items() if key != "device"}
+    settings = {str(key): each for key, each in config.to_dict().items() if key != "device"}
     if isinstance(optimizer := name_and_options(config.get("optimizer"), "optimizer")[0], torch.optim.Optimizer):
         groups = [group | {"params": len(group["params"])} for group in optimizer.param_groups]
         settings["optimizer"] = type(optimizer).__name__, groups
     facts |= {key: _as_text(each) for key, each in settings.items()}
     code = [(type(each), _settings_of(each), _hooks_of(each)) for each in module.modules()]
-    return facts | {"code/layers and losses": Fingerprint((code, sorted(settings.items(), key=_key)), owned).digest}
-
-
-def _key(item: tuple[Any, Any]) -> str:
-    return str(item[0])
+    return facts | {"code/layers and losses": Fingerprint((code, sorted(settings.items())), owned).digest}
 
 
 def _settings_of(layer: nn.Module) -> dict[str, Any]:
-    return {
-        name: each for name, each in vars(layer).items() if name not in _BOOKKEEPING and not _is_private(name, each)
-    }
+    return {name: each for name, each in vars(layer).items() if name not in _BOOKKEEPING and _is_setting(name, each)}
 
 
-def _is_private(name: str, value: Any) -> bool:
-    """PyTorch's own layers keep handles and weak references under such names."""
-    return name.startswith("_") and not isinstance(value, _PLAIN)
+def _is_setting(name: str, value: Any) -> bool:
+    """Not a result of the weights, nor one of the handles that PyTorch's own layers keep under private names."""
+    if isinstance(value, torch.Tensor):
+        return bool(value.is_leaf)
+    return isinstance(value, _PLAIN) or not name.startswith("_")
 
 
 def _hooks_of(layer: nn.Module) -> list[Any]:

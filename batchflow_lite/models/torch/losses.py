@@ -50,7 +50,7 @@ _NAMES = _CLASSES | {
     **dict.fromkeys(("ce", "crossentropy", "categorical_crossentropy", "sparse_categorical_crossentropy"), "ce"),
     **dict.fromkeys(("bce", "binary_crossentropy"), "bce"),
 }
-_FUNCTIONS = {
+_FUNCTIONS: dict[Any, Any] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
     functional.nll_loss: nn.NLLLoss,
     functional.binary_cross_entropy: nn.BCELoss,
@@ -129,7 +129,7 @@ class Loss:
         if not reduces and hasattr(kind, "reduction"):
             kind = copy.copy(kind)
             kind.reduction = "none"
-        loss = functools.partial(kind, **options) if options else kind
+        loss = kind.forward if type(kind) in _CLASSES.values() else functools.partial(kind, **options)
         if takes_log:
             return lambda output, targets: loss(output.clamp_min(torch.finfo(output.dtype).tiny).log(), targets)
         return (lambda output, targets: loss(targets, output)) if _takes_targets_first(kind) else loss

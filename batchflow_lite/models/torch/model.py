@@ -56,7 +56,9 @@ class TorchModel(FusableModel):
     def optimizer(self) -> torch.optim.Optimizer:
         """The PyTorch optimizer, with every step so far applied."""
         self._hand_out()
-        return self._network.updater.optimizer
+        updater = self._network.updater
+        updater.is_private = False
+        return updater.optimizer
 
     @property
     def learning_rate(self) -> float:
@@ -128,25 +130,29 @@ class TorchModel(FusableModel):
     def to_fields(self) -> dict[str, Any]:
         """The model as values for a file: the module without its weights, which are arrays in the state."""
         self.flush_pending()
-        module = self._network.module
-        config = {key: each for key, each in self.config.to_dict().items() if key in KEYS and key != "device"}
-        optimizer = name_and_options(config.get("optimizer"), "optimizer")
-        empty, kind = model_state.without_weights(module, optimizer[0])
+        module, source, config = self._network.module, self._network.source, self.config.to_dict()
+        config.pop("device", None)
+        layouts = None
+        if model_state.can_be_pickled(module) or source is module:  # or else its function has to make it again
+            kind, options = name_and_options(config.get("optimizer"), "optimizer")
+            (source, kind), layouts = model_state.without_weights(module, kind), model_state.layouts_of(module)
+            config = {key: each for key, each in config.items() if key in KEYS} | {"optimizer": (kind, options)}
         return {
             "kind": None if type(self) is TorchModel else type(self),
             "attributes": {name: each for name, each in vars(self).items() if name not in _OWN_ATTRIBUTES},
-            "module": empty,
-            "layouts": model_state.layouts_of(module),
-            "config": config | {"optimizer": (kind, optimizer[1])},
+            "network": source,
+            "layouts": layouts,
+            "config": config,
             "state": self.get_state(),
         }
 
     @classmethod
-    def from_fields(cls, attributes: Any, module: Any, layouts: Any, config: Any, state: Any) -> Self:
+    def from_fields(cls, attributes: Any, network: Any, layouts: Any, config: Any, state: Any) -> Self:
         """The reverse of `to_fields`."""
-        model_state.allocate_weights(module, layouts)
+        if layouts is not None:
+            model_state.allocate_weights(network, layouts)
         model = object.__new__(cls)
-        model._set_up(Config(config, device="cuda" if torch.cuda.is_available() else "cpu"), module)
+        model._set_up(Config(config, device="cuda" if torch.cuda.is_available() else "cpu"), network)
         model.set_state(state)
         vars(model).update(attributes, exposed=False)
         return model

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn, optim
+from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
@@ -46,6 +48,8 @@ class Updater:
         self._schedule: Callable[[int], float] | None = None
         self._scheduler: Any = None
         self._read_decay(config.get("decay"))
+        #: Whether no one else holds the optimizer, and so it has no hooks.
+        self.is_private = self._scheduler is None and not _is_users(config.get("optimizer"))
 
     @property
     def learning_rate(self) -> float:
@@ -73,7 +77,11 @@ class Updater:
                 nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
             return loss
 
-        self.optimizer.step(closure)
+        if self.is_private and type(self.optimizer) in (optim.Adam, optim.AdamW):
+            closure()
+            _step_adam(self.optimizer)
+        else:
+            self.optimizer.step(closure)
         self.steps += 1
         if self._schedule is not None:
             self._set_rate(self._schedule(self.steps))
@@ -94,7 +102,7 @@ class Updater:
             slots = self.optimizer.state[parameter]
             for name in (name for name, each in saved.items() if torch.is_tensor(each)):
                 if slots[name].shape == parameter.shape:  # a fused kernel assumes that they have one layout in memory
-                    slots[name] = torch.empty_like(parameter, dtype=slots[name].dtype).copy_(slots[name])
+                    slots[name] = torch.empty_like(parameter, dtype=slots[name].dtype).copy_(slots[name].to_dense())
                 elif not slots[name].ndim:  # PyTorch has rounded it to the parameter's type
                     slots[name] = saved[name].to(slots[name].device)
 
@@ -119,6 +127,29 @@ class Updater:
         self._scheduler = make(self.optimizer, **options)
         if isinstance(self._scheduler, optim.lr_scheduler.ReduceLROnPlateau):
             raise TypeError("PyTorch's ReduceLROnPlateau cannot see validation scores. Use the decay 'plateau'.")
+
+
+def _is_users(config: Any) -> bool:
+    kind, _ = name_and_options(config, "optimizer")
+    return not (kind is None or isinstance(kind, str | type))
+
+
+def _step_adam(optimizer: optim.Optimizer) -> None:
+    """What `step` computes, without the hooks and checks that take a tenth of a small model's time."""
+    (group,) = optimizer.param_groups
+    parameters = [each for each in group["params"] if each.grad is not None]
+    states = [optimizer.state[each] for each in parameters]
+    if not (group["fused"] and all(states)):  # `step` makes the moments
+        optimizer.step()
+        return
+    slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+    update = adamw if type(optimizer) is optim.AdamW or group.get("decoupled_weight_decay") else adam
+    update(
+        parameters, [each.grad for each in parameters],
+        *[[each[name] for each in states if name in each] for name in slots],
+        fused=True, amsgrad=group["amsgrad"], beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"],
+        weight_decay=group["weight_decay"], eps=group["eps"], maximize=group["maximize"],
+    )  # fmt: skip
 
 
 def _make_optimizer(config: Any, module: nn.Module) -> optim.Optimizer:

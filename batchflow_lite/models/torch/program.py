@@ -57,21 +57,23 @@ class Program:
     def __init__(
         self, network: Network, mode: Mode, fetches: Sequence[str], feeds: list[FeedSpec], sizes: tuple[int, ...]
     ) -> None:
-        self._network, self._mode, self.feeds, self.sizes = network, mode, feeds, sizes
+        self._network, self._mode, self.sizes = network, mode, sizes
+        self.feeds: Sequence[FeedSpec] = feeds
         module, mapping = network.module, FeedMapping(feeds, network.input_configs, None, None)
         self._step = StepFunction(network, mapping, mode, fetches)
         self._samples = ("training", True) in [each[:2] for each in feeds]
         self._dtypes = _dtypes_for(module, mapping)
         inputs, first = numbers_in(mapping.inputs), _first_layer(module)
-        self.finite_feeds = () if getattr(module, "allow_nan", False) else inputs
-        self.checks = [
+        self.finite_feeds: Collection[int] = () if getattr(module, "allow_nan", False) else inputs
+        checks = [
             RangeCheck(number, config.classes - 1, True)
             for number, config in enumerate(mapping.configs)
             if config.classes is not None and feeds[number].row_shape[-1:] != (config.classes,)
         ]
         is_direct = len(inputs) == 1 and mapping.configs[inputs[0]].transform is None
         if is_direct and isinstance(first, nn.Embedding):
-            self.checks.append(RangeCheck(inputs[0], first.num_embeddings - 1, True, noun="id"))
+            checks.append(RangeCheck(inputs[0], first.num_embeddings - 1, True, noun="id"))
+        self.checks: Collection[RangeCheck] = checks
         # A column of numbers is one feature.
         is_column = is_direct and not feeds[inputs[0]].row_shape and isinstance(first, nn.Linear)
         self._column = inputs[0] if is_column else None
@@ -79,8 +81,8 @@ class Program:
         self.capacity = max(1, min(MAX_STEPS, MAX_BYTES // (row_bytes * max(sizes))))
 
     def allocate(self, rows: int) -> list[np.ndarray]:
-        rows = self.capacity * max(self.sizes)
-        return [np.empty((rows, *each.row_shape), each.dtype.newbyteorder("=")) for each in self.feeds]  # type: ignore[arg-type]
+        shapes: list[Any] = [(self.capacity * max(self.sizes), *each.row_shape) for each in self.feeds]
+        return [np.empty(shape, each.dtype.newbyteorder("=")) for shape, each in zip(shapes, self.feeds, strict=True)]
 
     def run(self, arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[Sequence[Any]]:
         network, rows = self._network, sum(sizes)
@@ -97,8 +99,10 @@ class Program:
                 steps = [
                     self._step.predict(each) if updater is None else self._step.train(each, updater) for each in fed
                 ]
-        except BaseException:
+        except BaseException as error:
             self.restore(before)
+            if list(sizes) == [1] and "more than 1 value per channel" in str(error):
+                raise ValueError("Batch normalization cannot train on one item. Run with drop_last=True.") from error
             raise
         results: list[Sequence[Any]] = list(zip(*steps, strict=True))
         if updater is not None and not (np.isfinite(results[0]).all() and _are_finite(updater.parameters)):

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 
 from batchflow_lite.models.torch.network import Network
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A copy. NumPy has no bfloat16, and float32 holds it exactly."""
-    array: np.ndarray = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).copy()
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    array: np.ndarray = (tensor.to_dense() if tensor.is_sparse else tensor).numpy(force=True).copy()
     return array
 
 
@@ -27,9 +29,10 @@ def weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def set_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    layers = dict(module.named_modules())
     for name, value in weights.items():
         path, _, attribute = name.rpartition(".")
-        owner, value = module.get_submodule(path), _to_tensor(value)
+        owner, value = layers[path], _to_tensor(value)
         current = getattr(owner, attribute)
         if is_lazy(current):
             current.materialize(value.shape)
@@ -68,6 +71,11 @@ def set_state(network: Network, state: Mapping[str, Any]) -> None:
         network.current_updater = None
     else:
         network.updater.load_state_dict(_map(_to_tensor, state["updater"]))
+
+
+def can_be_pickled(module: nn.Module) -> bool:
+    """PyTorch refuses TorchScript, and layers with a parametrization such as `weight_norm`."""
+    return not any(isinstance(each, torch.jit.ScriptModule) or is_parametrized(each) for each in module.modules())
 
 
 def without_weights(module: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:

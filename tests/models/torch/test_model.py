@@ -60,6 +60,17 @@ def test_training_equals_a_plain_loop(config, make):
     assert_close(list(ours.state_dict().values()), list(theirs.state_dict().values()), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "optimizer", [("Adam", {"weight_decay": 0.1, "amsgrad": True}), ("AdamW", {"betas": (0.5, 0.6), "maximize": True})]
+)
+def test_adam_is_the_same_once_the_user_holds_it_and_then_calls_its_hooks(optimizer):
+    private, held = (training(table(), noisy, {"optimizer": optimizer}).run(10, seed=0) for _ in range(2))
+    calls = []
+    held.m("net").optimizer.register_step_post_hook(lambda *args: calls.append(1))
+    assert_same(outcome(private.run(10)), outcome(held.run(10)))
+    assert len(calls) == 5
+
+
 def test_a_seed_fixes_the_run_fused_unfused_and_prefetched_and_leaves_torch_alone():
     before = torch.get_rng_state()
     with FlushLog() as flushes:
@@ -89,9 +100,14 @@ class Tied(nn.Module):
         return self.head(self.last)[:, 0]
 
 
+def parametrized():
+    return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)), nn.Linear(4, 1))
+
+
 @pytest.mark.parametrize(
     ("network", "x", "config"),
     [
+        (parametrized, np.random.default_rng(0).random((20, 3)), {}),
         (
             noisy,
             np.random.default_rng(0).random((20, 3)),
@@ -255,6 +271,11 @@ print(type(training(table(), hidden).run(10).m("net")).__name__, "tensorflow" in
 def test_a_bad_config_is_refused(network, config, error):
     with pytest.raises((TypeError, ValueError), match=error):
         training(table(), network, config).run(10)
+
+
+def test_a_last_batch_of_one_item_says_how_to_avoid_it():
+    with pytest.raises(ValueError, match="drop_last=True"):
+        training(table(), noisy).run(7)
 
 
 def test_an_id_outside_the_embedding_names_its_item():
