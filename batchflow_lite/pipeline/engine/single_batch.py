@@ -123,7 +123,10 @@ def batch_class_for(state: State) -> type[Batch]:
         return state.batch_class
     names = {step.name for step in state.plan.walk() if isinstance(step, Action) and not is_action(Batch, step.name)}
     names = {name for name in names if find_function(name, state.plan.namespaces) is None}
+    suitable: list[type[Batch]]
     suitable = [each for each in family(Batch) if all(is_action(each, name) for name in names)] if names else []
+    # The library's own classes with no components are only the parts of `ImagesBatch`.
+    suitable = [each for each in suitable if each.components or not each.__module__.startswith("batchflow_lite.")]
     # A class that a notebook defines again replaces its namesake, and a subclass adds nothing that is needed.
     latest = {
         (each.__module__, each.__qualname__): each for each in suitable if not set(each.__bases__) & set(suitable)
@@ -131,4 +134,12 @@ def batch_class_for(state: State) -> type[Batch]:
     if len(latest) > 1:
         found = ", ".join(each.__qualname__ for each in latest.values())
         raise TypeError(f"Several batch classes have these actions: {found}. Bind a dataset of the one you mean.")
+    if not latest and any(map(_loads_images, state.plan.walk())):
+        from batchflow_lite.images.batch import ImagesBatch
+
+        return ImagesBatch
     return next(iter(latest.values()), Batch)
+
+
+def _loads_images(step: Any) -> bool:
+    return isinstance(step, Action) and step.name == "load" and str(step.kwargs.get("fmt")) == "image"
