@@ -75,7 +75,10 @@ class StepFunction:
 
         updater.step(compute_loss)
         loss, output = passes[0]
-        return [to_array(loss)[()], *(self._fetch(name, fed, tensors, output) for name in self._fetches[1:])]
+        results = [(np.float64 if loss.dtype is torch.float64 else np.float32)(loss.item())]
+        for name in self._fetches[1:]:
+            results.append(self._fetch(name, fed, tensors, output))
+        return results
 
     def predict(self, fed: Tensors) -> list[Any]:
         tensors = self._prepare(fed)
