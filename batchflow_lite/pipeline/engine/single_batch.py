@@ -18,6 +18,7 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.pipeline.core import BindContext, BoundStep, State, bind_all, run_all
 from batchflow_lite.pipeline.steps.actions import Action, find_function
 from batchflow_lite.pipeline.steps.input_checks import trained_order
+from batchflow_lite.rows import as_objects
 
 _SCALARS = (str, int, float, bool, type(None), np.generic)
 
@@ -92,7 +93,7 @@ def batch_from(data: Mapping[str, Any], batch_class: type[Batch]) -> Batch:
         batch = batch_class(_one_row())
         components = {name: np.array([value]) for name, value in data.items()}
     else:
-        arrays = {name: [value] if _is_scalar(value) else value for name, value in data.items()}
+        arrays = {name: _as_rows(value) for name, value in data.items()}
         index = DatasetIndex(len(as_array(*next(iter(arrays.items())))))
         batch = batch_class(index)
         components = {
@@ -108,8 +109,12 @@ def _one_row() -> DatasetIndex:
     return DatasetIndex(1)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | bytes) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+def _as_rows(value: Any) -> Any:
+    if isinstance(value, str | bytes | bytearray) or not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0:
+        value = [value]
+    if isinstance(value, list | tuple) and value and all(isinstance(each, bytes | bytearray) for each in value):
+        return as_objects([bytes(each) for each in value])  # NumPy's own type for bytes drops zeros at the end
+    return value
 
 
 def batch_class_for(state: State) -> type[Batch]:
@@ -118,7 +123,10 @@ def batch_class_for(state: State) -> type[Batch]:
         return state.batch_class
     names = {step.name for step in state.plan.walk() if isinstance(step, Action) and not is_action(Batch, step.name)}
     names = {name for name in names if find_function(name, state.plan.namespaces) is None}
+    suitable: list[type[Batch]]
     suitable = [each for each in family(Batch) if all(is_action(each, name) for name in names)] if names else []
+    # The library's own classes with no components are only the parts of `ImagesBatch`.
+    suitable = [each for each in suitable if each.components or not each.__module__.startswith("batchflow_lite.")]
     # A class that a notebook defines again replaces its namesake, and a subclass adds nothing that is needed.
     latest = {
         (each.__module__, each.__qualname__): each for each in suitable if not set(each.__bases__) & set(suitable)
@@ -126,4 +134,12 @@ def batch_class_for(state: State) -> type[Batch]:
     if len(latest) > 1:
         found = ", ".join(each.__qualname__ for each in latest.values())
         raise TypeError(f"Several batch classes have these actions: {found}. Bind a dataset of the one you mean.")
+    if not latest and any(map(_loads_images, state.plan.walk())):
+        from batchflow_lite.images.batch import ImagesBatch
+
+        return ImagesBatch
     return next(iter(latest.values()), Batch)
+
+
+def _loads_images(step: Any) -> bool:
+    return isinstance(step, Action) and step.name == "load" and str(step.kwargs.get("fmt")) == "image"
