@@ -23,6 +23,6 @@ nav:
   - Home: index.md
   - Data: [data.md, tables.md, series.md, text.md, large_data.md, images.md, samplers.md]
   - Pipelines: [pipelines.md, parallel.md, fusion.md, notebooks.md]
-  - Models: [models.md, own_steps.md, architectures.md, training.md, callbacks.md, metrics.md, saving.md, serving.md]
+  - Models: [models.md, own_steps.md, pytorch.md, architectures.md, training.md, callbacks.md, metrics.md, saving.md, serving.md]
   - More runs: [command.md, kurfile.md, research.md, scaling.md]
   - Reference: [api.md, benchmarks.md, formats.md, limits.md, migrating.md, architecture.md]

@@ -156,7 +156,7 @@ def parts_of(value: Any) -> Any:
         return [fingerprint(value[start : start + rows]) for start in range(0, value.shape[0], rows)]
     if hasattr(kind, "__array__"):
         with suppress(TypeError, RuntimeError):  # a tensor may refuse, and can still be pickled
-            return np.asarray(value)
+            return np.asarray(value.detach().cpu() if hasattr(kind, "detach") else value)
     return kind, [list(each) if isinstance(each, Iterator) else _without_ids(each) for each in value.__reduce_ex__(4)]
 
 

@@ -110,6 +110,12 @@ def all_references(function: types.FunctionType) -> Iterator[Reference]:
             pending += module_references(function, each.value)
 
 
+def modules_named(function: types.FunctionType) -> list[str]:
+    """The names of the modules that a function uses or imports."""
+    used = [each.value.__name__ for each in references_of(function) if inspect.ismodule(each.value)]
+    return used + [each.argval for each in _instructions(function.__code__) if each.opname == "IMPORT_NAME"]
+
+
 def environment_of(function: types.FunctionType) -> dict[str, str]:
     """The environment variables that a function asks for by name."""
     if {"environ", "getenv"}.isdisjoint(_names(function.__code__)):

@@ -16,6 +16,7 @@ from batchflow_lite.errors import FileFormatError, NewerFormatError, UntrustedFi
 from batchflow_lite.storage.codec import Decoder, Encoder, Registry
 from batchflow_lite.storage.files import atomic_write
 from batchflow_lite.storage.moved import current_name
+from batchflow_lite.storage.pickles import is_importable
 
 FORMAT, VERSION = "batchflow_lite", 2
 _DOCUMENT, _PICKLE = "document.json", "objects.dill"
@@ -119,6 +120,9 @@ def _pickle(objects: Sequence[Any], registry: Registry) -> bytes:
     class Pickler(dill.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> None:
             _refuse(value, registry, "it")
+
+        def reducer_override(self, value: Any) -> Any:
+            return value.__qualname__ if is_importable(value) else NotImplemented
 
     def dump(value: Any) -> bytes:
         stream = io.BytesIO()

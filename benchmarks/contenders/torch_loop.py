@@ -28,7 +28,8 @@ def _network(workload, example):
     return network
 
 
-def loop(name):
+def job(name):
+    """The workload, its inputs and targets, a network, and the optimizer's class and rate."""
     workload = WORKLOADS[name]
     x, y = map(torch.from_numpy, workload.data())
     x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x
@@ -36,6 +37,11 @@ def loop(name):
     if x.ndim == 4:
         network = network.to(memory_format=torch.channels_last)
     kind, rate = (torch.optim.Adam, 1e-3) if workload.optimizer == "adam" else (torch.optim.SGD, 1e-2)
+    return workload, x, y, network, kind, rate
+
+
+def loop(name):
+    workload, x, y, network, kind, rate = job(name)
     optimizer = kind(network.parameters(), rate, fused=True)
 
     def train(epochs):

@@ -85,6 +85,16 @@ def _read_tf_model(**fields: Any) -> Any:
     return (fields.pop("kind") or TFModel).from_fields(**fields)
 
 
+def _is_torch_model(value: Any) -> bool:
+    return any(_is_named(each, "batchflow_lite.models.torch.model", "TorchModel") for each in type(value).__mro__)
+
+
+def _read_torch_model(**fields: Any) -> Any:
+    from batchflow_lite.models.torch import TorchModel
+
+    return (fields.pop("kind") or TorchModel).from_fields(**fields)
+
+
 def _is_named(value: Any, module: str, name: str) -> bool:
     """Whether it is this class, which is not imported until it is needed."""
     return isinstance(value, type) and (value.__module__, value.__name__) == (module, name)
@@ -177,6 +187,7 @@ REGISTRY = Registry(
             lambda value: value.to_fields(),
             _read_tf_model,
         ),
+        "TorchModel": StoredType(_is_torch_model, lambda value: value.to_fields(), _read_torch_model),
     },
     constants=_CONSTANTS,
     describe_data=lambda value: "a Dataset or a pipeline" if isinstance(value, Dataset | State) else None,
