@@ -126,7 +126,8 @@ class BatchInfo(NamedTuple):
 
     #: The numbers of items that batches have, largest first.
     sizes: tuple[int, ...] = ()
-    has_images: bool = False
+    #: Whether the lengths of the items are known to change from batch to batch.
+    is_ragged: bool = False
 
 
 class StepResults(NamedTuple):

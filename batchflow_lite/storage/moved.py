@@ -17,17 +17,22 @@ _MODULES = {
     "pipeline.table_steps": "pipeline.steps.columns",
     "pipeline.variables": "pipeline.steps.declarations",
 }
+#: Those that have a new name, or that went elsewhere than the rest of their module.
 _NAMES = {
-    ("images.moving", "Moving"): "GeometricActions",
-    ("images.painting", "Painting"): "ColorActions",
-    ("parallel.turns", "Absent"): "Unavailable",
-    ("pipeline.steps", "Call"): "CallStep",
+    ("images.moving", "Moving"): ("images.geometric", "GeometricActions"),
+    ("images.painting", "Painting"): ("images.color", "ColorActions"),
+    ("models.tf.config", "WatchedConfig"): ("models.config", "WatchedConfig"),
+    ("models.tf.settings", "WatchedConfig"): ("models.config", "WatchedConfig"),
+    ("parallel.turns", "Absent"): ("parallel.ordering", "Unavailable"),
+    ("pipeline.steps", "Call"): ("pipeline.steps.actions", "CallStep"),
+    ("pipeline.table_steps", "Stack"): ("pipeline.steps.stacking", "Stack"),
 }
 
 
 def current_name(module: str, name: str) -> tuple[str, str]:
     package, _, inner = module.partition(".")
-    if package != "batchflow_lite" or inner not in _MODULES:
+    if package != "batchflow_lite" or not inner:
         return module, name
     owner, dot, member = name.partition(".")
-    return f"{package}.{_MODULES[inner]}", _NAMES.get((inner, owner), owner) + dot + member
+    inner, owner = _NAMES.get((inner, owner), (_MODULES.get(inner, inner), owner))
+    return f"{package}.{inner}", owner + dot + member

@@ -23,6 +23,18 @@ def keras_network():
     return keras.Sequential([keras.Input((3,)), keras.layers.Dropout(0.05), keras.layers.Dense(1)])
 
 
+def own_step_network():
+    import keras
+    import tensorflow as tf
+
+    class Noisy(keras.Sequential):
+        def train_step(self, data):
+            x, y = data
+            return super().train_step((x + 0.05 * tf.random.normal(tf.shape(x)), y))
+
+    return Noisy([keras.Input((3,)), keras.layers.Dense(1)])
+
+
 def torch_network():
     from torch import nn
 
@@ -68,6 +80,7 @@ class Kind(NamedTuple):
 WITH_MOMENTUM = {"loss": "mse", "optimizer": ("SGD", {"learning_rate": C("rate"), "momentum": 0.5})}
 KINDS = {
     "TFModel": Kind(keras_network, WITH_MOMENTUM),
+    "own step": Kind(own_step_network, WITH_MOMENTUM),
     "TorchModel": Kind(torch_network, WITH_MOMENTUM),
     "SklearnModel": Kind(bf.F(estimator)(C("rate")), {}, needs_trust=True),
     "plain class": Kind(PlainModel, {"rate": C("rate")}, needs_trust=True),

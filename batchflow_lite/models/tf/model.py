@@ -12,6 +12,7 @@ import keras
 
 from batchflow_lite.config import Config, Entries
 from batchflow_lite.models.base import Argument, BatchInfo, Buffer, FusableModel, Mode
+from batchflow_lite.models.config import WatchedConfig
 from batchflow_lite.models.fused.buffer import StepBuffer
 from batchflow_lite.models.tf import files
 from batchflow_lite.models.tf import fingerprint as model_fingerprint
@@ -19,7 +20,7 @@ from batchflow_lite.models.tf.blocks.calling import call_block
 from batchflow_lite.models.tf.blocks.conv_block import conv_block
 from batchflow_lite.models.tf.compilation.compiler import Compiler
 from batchflow_lite.models.tf.compiled_metrics import compiled_metrics
-from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig
+from batchflow_lite.models.tf.config import BLOCKS
 from batchflow_lite.models.tf.internals import last_compile
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.state import build_for, get_state, get_trainable, set_state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
+from batchflow_lite.models.config import WatchedConfig, make_network, read_operations
 from batchflow_lite.models.fused.feeds import (
     FeedMapping,
     FeedSpec,
@@ -25,9 +25,9 @@ from batchflow_lite.models.fused.feeds import (
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.blocks.conv_block import guesses_signals
-from batchflow_lite.models.tf.config import BLOCKS, WatchedConfig, apply_input_config
+from batchflow_lite.models.tf.config import BLOCKS, KEYS, apply_input_config
 from batchflow_lite.models.tf.training import attributes, optimizers
-from batchflow_lite.models.tf.training.outputs import read_operations
+from batchflow_lite.models.tf.training.outputs import OPERATIONS
 from batchflow_lite.models.tf.training.replicas import read_devices, strategy_for
 from batchflow_lite.rng import derive_seed
 
@@ -56,7 +56,7 @@ class Network:
         self.config, self.source = config, source
         self.input_configs = read_input_configs(config)
         self.chosen_inputs = config.get("initial_block/inputs")
-        self.operations = read_operations(config.get("predictions"), config.get("output"))
+        self.operations = read_operations(config.get("predictions"), config.get("output"), OPERATIONS)
         self.precision, self.clip_value = config.get("mixed_precision"), config.get("clip_value")
         self.devices = read_devices(config.get("device"))
         self.strategy = strategy_for(self.devices)
@@ -227,7 +227,7 @@ class Network:
                 inputs = fill(mapping.inputs, lambda number: self._placeholder(feeds[number], mapping.configs[number]))
                 if self._model is None:
                     model = keras.Model(inputs, self._assemble(inputs))
-                    self.config.refuse_unread(BLOCKS)
+                    self.config.refuse_unread(KEYS + BLOCKS)
                     _refuse_images_as_signals(model, mapping)
                     self._model = model
                 elif not self._model.run_eagerly:
@@ -304,19 +304,13 @@ class Network:
             )
         model = self.source
         if not isinstance(model, keras.Model):
-            parameters = inspect.signature(model).parameters.values()
-            takes_config = any(
-                each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-                and (each.default is each.empty or each.name == "config")
-                for each in parameters
-            )
             with self.building("layers"):
-                model = model(self.config) if takes_config else model()
+                model = make_network(model, self.config)
             if not isinstance(model, keras.Model):
                 raise TypeError(f"Expected {self.source!r} to return a Keras model, found {model!r}.")
         elif self.config.get("mixed_precision"):
             raise ValueError("'mixed_precision' applies as layers are made. Pass a function that makes the model.")
-        self.config.refuse_unread()
+        self.config.refuse_unread(KEYS)
         self.own_methods = attributes.own_methods(model)
         if self.own_methods:
             with self.building("steps"):

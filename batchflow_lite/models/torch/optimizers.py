@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
+from batchflow_lite.models.base import is_plateau
 from batchflow_lite.models.config import look_up, name_and_options, subclasses_in
 from batchflow_lite.models.torch.schedules import SCHEDULES
 
@@ -112,7 +113,7 @@ class Updater:
 
     def _read_decay(self, decay: Any) -> None:
         kind, options = name_and_options(decay, "decay")
-        if decay is None or str(kind).lower() == "plateau":  # which needs validation scores, so the pipeline applies it
+        if decay is None or is_plateau(decay):  # which needs validation scores, so the pipeline applies it
             return
         make = kind if callable(kind) else look_up("decay", str(kind), SCHEDULES | _SCHEDULERS)
         if make in (*SCHEDULES.values(), *_SCHEDULERS.values()):

@@ -61,7 +61,7 @@ class Program:
         self.feeds: Sequence[FeedSpec] = feeds
         module, mapping = network.module, FeedMapping(feeds, network.input_configs, None, None)
         self._step = StepFunction(network, mapping, mode, fetches)
-        self._samples = ("training", True) in [each[:2] for each in feeds]
+        self._samples = bool(mapping.training)
         self._dtypes = _dtypes_for(module, mapping)
         inputs, first = numbers_in(mapping.inputs), _first_layer(module)
         self.finite_feeds: Collection[int] = () if getattr(module, "allow_nan", False) else inputs

@@ -119,7 +119,7 @@ class ModelStep(Step):
         read_feeds = feed_reader(named)
         if context.lineage or (context.run.dataset is not None and context.run.dataset.table):
             read_feeds = with_finite_check(read_feeds, context.origins_of(fed))
-        batches = BatchInfo(context.run.batch_sizes, "images" in fed)
+        batches = BatchInfo(context.run.batch_sizes)
         buffer: Buffer
         if listeners:
             buffer = ReportingBuffer(model, fetch_names(fetches), batches, listeners)

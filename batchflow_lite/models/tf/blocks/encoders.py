@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import keras
 from keras import layers
 
+from batchflow_lite.models.config import look_up, name_and_options
 from batchflow_lite.models.tf import internals
-from batchflow_lite.models.tf.config import look_up, name_and_options
 
 _Maker: TypeAlias = str | Callable[..., keras.Model]
 Encoder: TypeAlias = keras.Model | _Maker | tuple[_Maker, Mapping[str, object]] | Mapping[str, object] | None

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from batchflow_lite.errors import nearest
 from batchflow_lite.models.base import Mode
+from batchflow_lite.models.config import names_one_loss
 from batchflow_lite.models.fused.feeds import FeedMapping, InputConfig, fill
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.compilation.layer_calls import recording
@@ -20,7 +21,6 @@ from batchflow_lite.models.tf.compilation.seeded_random import drawing_from
 from batchflow_lite.models.tf.compilation.step import StepFunction, widen
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.training import attributes
-from batchflow_lite.models.tf.training.losses import names_one_loss
 from batchflow_lite.models.tf.training.outputs import ACCURACY
 from batchflow_lite.patching import replaced
 

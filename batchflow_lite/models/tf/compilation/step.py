@@ -13,13 +13,14 @@ import tensorflow as tf
 
 from batchflow_lite.errors import UnknownNameError, check_names, nearest, unknown
 from batchflow_lite.models.base import TARGETS, Mode
+from batchflow_lite.models.config import for_each_output, names_one_loss
 from batchflow_lite.models.fused.checks import RangeCheck
 from batchflow_lite.models.fused.feeds import FeedMapping, fill, numbers_in
 from batchflow_lite.models.tf.compilation.layer_calls import find_layers, keeping_weights, recording
 from batchflow_lite.models.tf.config import apply_input_config
 from batchflow_lite.models.tf.internals import mask_of, with_mask
 from batchflow_lite.models.tf.network import Network
-from batchflow_lite.models.tf.training.losses import names_one_loss, read_losses
+from batchflow_lite.models.tf.training.losses import read_losses
 from batchflow_lite.models.tf.training.microbatch import (
     DIVIDED,
     BackwardPass,
@@ -191,7 +192,7 @@ class StepFunction:
         if config is None or names_one_loss(config) or (len(named) == 1 and isinstance(config, list | tuple)):
             losses = dict.fromkeys(named, config)
         else:
-            losses = _spread(config, named, "losses", has_order=self._has_order(output))
+            losses = for_each_output(config, named, "losses", has_order=self._has_order(output))
         for name, tensor in named.items():
             self._outputs[name] = Output(name, tensor, read_losses(losses.get(name)))
         self._outputs_have_order = _is_ordered(output)
@@ -222,7 +223,7 @@ class StepFunction:
             raise ValueError(
                 "The model's 'loss_weights' follow an expression. To fetch its loss, feed `loss_weights=`."
             )
-        factors = _spread(given, self._outputs, "loss weights", shared=True, has_order=self._has_order(output))
+        factors = for_each_output(given, self._outputs, "loss weights", shared=True, has_order=self._has_order(output))
         losses = {
             name: tf.cast(each, self.network.float_dtype) for name, each in self._output_losses(tensors, output).items()
         }
@@ -236,7 +237,7 @@ class StepFunction:
             fed = ", ".join(map(str, mapping.feeds))
             raise ValueError(f"A loss needs targets: a feed called 'targets' or 'labels'. Found only {fed}.")
         targets = self._target_feeds()
-        weights = _spread(mapping.weights, self._outputs, "sample weights", True, self._outputs_have_order)
+        weights = for_each_output(mapping.weights, self._outputs, "sample weights", True, self._outputs_have_order)
         for name, tensor in self._by_name(output).items():
             if self._outputs[name].loss is None:
                 continue
@@ -251,7 +252,7 @@ class StepFunction:
     def _target_feeds(self) -> dict[Any, int]:
         with_loss = {name: each for name, each in self._outputs.items() if each.loss is not None}
         receivers = with_loss if len(with_loss) == 1 and isinstance(self.mapping.targets, int) else self._outputs
-        return _spread(self.mapping.targets, receivers, "targets", has_order=self._outputs_have_order)
+        return for_each_output(self.mapping.targets, receivers, "targets", has_order=self._outputs_have_order)
 
     def _targets(self, tensors: Sequence[tf.Tensor]) -> dict[Any, tf.Tensor]:
         has_loss = any(each.loss is not None for each in self._outputs.values())
@@ -362,21 +363,3 @@ def widen(output: tf.Tensor) -> tf.Tensor:
     """A mixed-precision output as float32."""
     is_half = output.dtype in (tf.float16, tf.bfloat16)
     return with_mask(tf.cast(output, tf.float32), mask_of(output)) if is_half else output
-
-
-def _spread(
-    given: Any, outputs: Mapping[Any, Any], noun: str, shared: bool = False, has_order: bool = True
-) -> dict[Any, Any]:
-    """A value for each output, from a dict by name, a list in order, or one value."""
-    if given is None or isinstance(given, Mapping):
-        check_names("model output", given or (), outputs)
-        return dict(given or {})
-    if not isinstance(given, list | tuple):
-        given = [given] * (len(outputs) if shared else 1)
-    elif not has_order and len(given) > 1:
-        raise ValueError(
-            f"The model's outputs are a dict, which has no order. Give the {noun} by name: {list(outputs)}."
-        )
-    if len(given) != len(outputs):
-        raise ValueError(f"Expected {len(outputs)} {noun}, for the outputs {list(outputs)}, found {len(given)}.")
-    return dict(zip(outputs, given, strict=True))

@@ -10,8 +10,9 @@ import keras
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
+from batchflow_lite.models.config import look_up, name_and_options, names_one_loss
 from batchflow_lite.models.fused.feeds import InputConfig
-from batchflow_lite.models.tf.config import look_up, name_and_options
+from batchflow_lite.models.shapes import STATE_THE_SHAPE, shape_error, shapes_match
 from batchflow_lite.models.tf.internals import mask_of, with_mask
 
 _losses = keras.losses
@@ -54,15 +55,6 @@ class LabelRange(NamedTuple):
     highest: int
     whole: bool
     ignored: int | None = None
-
-
-def names_one_loss(value: Any) -> bool:
-    """Whether a `loss` config is one loss, perhaps with options, and not a loss for each output."""
-    if isinstance(value, Mapping):
-        return "name" in value
-    if isinstance(value, list | tuple):
-        return len(value) == 2 and isinstance(value[1], Mapping) and "name" not in value[1]
-    return True
 
 
 def read_losses(config: Any) -> list[OutputLoss]:
@@ -198,24 +190,12 @@ def broadcast_to_rank(factors: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     return tf.cast(factors, values.dtype)[(..., *(None,) * (values.shape.rank - factors.shape.rank))]
 
 
-def shapes_match(targets: tf.Tensor, output: tf.Tensor, without_axis: int | None = None) -> bool:
-    """Whether the shapes differ only by axes of length one."""
-    wanted = [size for axis, size in enumerate(output.shape) if axis != without_axis]
-    long_axes = [[size for size in shape[1:] if size != 1] for shape in (list(targets.shape), wanted)]
-    return bool(tf.TensorShape(long_axes[0]).is_compatible_with(long_axes[1]))
-
-
 def align(targets: tf.Tensor, output: tf.Tensor, without_axis: int | None = None) -> tf.Tensor:
     """The targets in the shape of the output, perhaps without its axis of classes."""
     if not shapes_match(targets, output, without_axis):
-        raise _mismatch(targets, output)
+        raise shape_error(targets, output)
     sizes = [size for axis, size in enumerate(keras.ops.shape(output)) if axis != without_axis]
     return tf.reshape(targets, sizes)
-
-
-def _mismatch(targets: tf.Tensor, output: tf.Tensor, advice: str = "") -> ValueError:
-    shapes = f"Targets of shape {tuple(targets.shape)} do not match predictions of shape {tuple(output.shape)}."
-    return ValueError(f"{shapes} {advice}".strip())
 
 
 def _check_own_shape(targets: tf.Tensor, output: tf.Tensor, config: InputConfig) -> tf.Tensor:
@@ -226,4 +206,4 @@ def _check_own_shape(targets: tf.Tensor, output: tf.Tensor, config: InputConfig)
         targets, output, without_axis=output.shape.rank - 1
     ):
         return tf.cast(align(targets, output, without_axis=output.shape.rank - 1), tf.int32)
-    raise _mismatch(targets, output, "If your loss expects that, state the shape at 'inputs/targets/shape'.")
+    raise shape_error(targets, output, STATE_THE_SHAPE)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from batchflow_lite.config import Config
 from batchflow_lite.errors import check_names
 from batchflow_lite.models.base import is_plateau
-from batchflow_lite.models.tf.config import look_up, name_and_options
+from batchflow_lite.models.config import look_up, name_and_options, subclasses_in
 from batchflow_lite.models.tf.internals import optimized_weights, rate_of
 
 _schedules = keras.optimizers.schedules
@@ -24,16 +24,11 @@ _LossScale = keras.optimizers.LossScaleOptimizer
 _SETTINGS = (int, float, str, type(None), set, re.Pattern)
 
 
-def _classes(module: Any, base: type) -> dict[str, Any]:
-    members = inspect.getmembers(module, inspect.isclass)
-    return {name: each for name, each in members if issubclass(each, base) and each is not base}
-
-
-_OPTIMIZERS = _classes(keras.optimizers, keras.optimizers.Optimizer) | {
+_OPTIMIZERS = subclasses_in(keras.optimizers, keras.optimizers.Optimizer) | {
     "GradientDescent": keras.optimizers.SGD,
     "Momentum": functools.partial(keras.optimizers.SGD, momentum=0.9),
 }
-_DECAYS = _classes(_schedules, _schedules.LearningRateSchedule) | {
+_DECAYS = subclasses_in(_schedules, _schedules.LearningRateSchedule) | {
     "exp": _schedules.ExponentialDecay,
     "invtime": _schedules.InverseTimeDecay,
     "const": _schedules.PiecewiseConstantDecay,

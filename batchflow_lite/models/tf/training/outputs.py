@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from batchflow_lite.errors import check_names
 from batchflow_lite.models.fused.feeds import InputConfig
+from batchflow_lite.models.shapes import shapes_match
 from batchflow_lite.models.tf.internals import has_logits, mask_of, with_mask
 from batchflow_lite.models.tf.training.activations import TOLERANCE, activation_of
 from batchflow_lite.models.tf.training.losses import (
@@ -17,7 +17,6 @@ from batchflow_lite.models.tf.training.losses import (
     align,
     broadcast_to_rank,
     masked_mean,
-    shapes_match,
 )
 
 
@@ -176,29 +175,10 @@ Operation = Callable[[Output, tf.Tensor], tf.Tensor]
 
 #: It needs the targets too, so the step applies it.
 ACCURACY = "accuracy"
-_BUILT_IN: dict[str, Operation | str] = {
+OPERATIONS: dict[str, Operation | str] = {
     "proba": Output.proba,
     "labels": Output.labels,
     "sigmoid": lambda output, tensor: tf.sigmoid(tensor),
     "softplus": lambda output, tensor: tf.nn.softplus(tensor),
     ACCURACY: ACCURACY,
 }
-
-
-def read_operations(predictions: Any, output: Any) -> dict[str, Operation | str]:
-    """The `predictions` and `output` configs, by the name under which each operation is fetched."""
-    operations = _BUILT_IN | {"predictions": _find(tf.identity if predictions is None else predictions)}
-    for prefix, listed in output.items() if isinstance(output, Mapping) else [("ops", output)]:
-        for each in listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]:
-            name = each if isinstance(each, str) else getattr(each, "__name__", "<lambda>")
-            if prefix != "ops":  # {'odds': f} is fetched as 'odds'; {'raw': [f, g]} as 'raw_f' and 'raw_g'
-                name = f"{prefix}_{name}" if isinstance(listed, list | tuple) else prefix
-            operations[name] = _find(each)
-    return operations
-
-
-def _find(operation: Any) -> Operation | str:
-    if callable(operation):
-        return lambda output, tensor: operation(tensor)
-    check_names("output", [operation], _BUILT_IN)
-    return _BUILT_IN[operation]
