@@ -178,7 +178,7 @@ class StepBuffer:
         return step, DivergenceError() if diverges else ItemError(problem, row - ends[step] + sizes[step])
 
     def _first_failure(self, arrays: list[np.ndarray], rows: int, start: int) -> tuple[int, str, bool] | None:
-        """The first bad row, counted from `start`; what is wrong with it; and whether it would make training diverge."""
+        """The first bad row, counted from `start`; its problem; and whether it would make training diverge."""
         program = self._program
         failures = [
             (start + found[0], found[1], False)

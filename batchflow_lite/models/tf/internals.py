@@ -57,6 +57,18 @@ def has_logits(tensor: tf.Tensor) -> bool:
     return hasattr(tensor, "_keras_logits")
 
 
+def with_logits(tensor: tf.Tensor, original: tf.Tensor) -> tf.Tensor:
+    """Give a copy of some probabilities the logits that the original has, if any."""
+    if has_logits(original):
+        tensor._keras_logits = original._keras_logits
+    return tensor
+
+
+def with_batch_moments(stand_in: Callable[..., Any]) -> Any:
+    """In this block batch normalization gets its mean and variance from `stand_in(original, layer, inputs, mask)`."""
+    return replaced_while_tracing(keras.layers.BatchNormalization, "_moments", stand_in)
+
+
 def lambda_output_shape(layer: keras.layers.Lambda) -> Any:
     return layer._output_shape
 

@@ -20,7 +20,7 @@ from batchflow_lite.pipeline.engine.journal import Journal, is_mutable
 from batchflow_lite.pipeline.engine.profile import Profile
 
 #: About how long steps wait, so that the bar moves and Ctrl-C answers.
-MAX_WAIT_SECONDS = 0.1
+MAX_WAIT_SECONDS = 0.5
 MAX_KEPT_BYTES = 64 * 2**20
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,7 @@ from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.compilation import cache
 from batchflow_lite.models.tf.compilation.dry_run import prepare
-from batchflow_lite.models.tf.compilation.fused_kernels import fused_kernels
 from batchflow_lite.models.tf.compilation.graphs import xla_obstacle
-from batchflow_lite.models.tf.compilation.lowering import SlowConvolution, lowered
 from batchflow_lite.models.tf.compilation.own_step import make_step
 from batchflow_lite.models.tf.compilation.programs import (
     MAX_STEPS,
@@ -29,6 +27,9 @@ from batchflow_lite.models.tf.compilation.programs import (
     can_loop,
 )
 from batchflow_lite.models.tf.compilation.step import StepFunction
+from batchflow_lite.models.tf.kernels.dependence import treats_items_alone
+from batchflow_lite.models.tf.kernels.fused_kernels import fused_kernels
+from batchflow_lite.models.tf.kernels.lowering import SlowConvolution, lowered
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.quiet import quietly
 from batchflow_lite.models.tf.training.replicas import copy_from_first, spans_machines
@@ -145,26 +146,36 @@ class Compiler:
         )
 
     def _compile_loop(self, step: StepFunction, sizes: tuple[int, ...], obstacle: str | None) -> GraphProgram:
-        if obstacle is None:
-            try:
-                traces = [self._trace(step, size, xla=True) for size in sizes]
-            except SlowConvolution as reason:
-                obstacle = str(reason)
-        if obstacle is None:
-            obstacle = xla_obstacle(traces[0].graph, self._network.is_on_cpu)
-            if obstacle is None and can_loop(traces):
-                try:
-                    return LoopProgram(step, traces, None)
-                except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                    is_misplaced = "located in device" in error.message
-                    obstacle = (
-                        "its weights are on another device"
-                        if is_misplaced
-                        else "XLA cannot compile one of its operations"
-                    )
+        try:
+            return self._compile_with_xla(step, sizes) if obstacle is None else self._plain_loop(step, sizes, obstacle)
+        except SlowConvolution as reason:  # such a step is so long that it gains nothing from a loop or a fixed size
+            if not (self._network.divides_batches or self._network.layer_states):
+                with suppress(TypeError, ValueError):  # a layer may need to know the size
+                    return self._compile_single(step, sizes[0] if len(sizes) == 1 else None, str(reason))
+            return self._plain_loop(step, sizes, str(reason))
+
+    def _compile_with_xla(self, step: StepFunction, sizes: tuple[int, ...]) -> GraphProgram:
+        traces = [self._trace(step, sizes[0], xla=True, pads=len(sizes) > 1)]
+        graph = traces[0].graph
+        if obstacle := xla_obstacle(graph, self._network.is_on_cpu):
+            return self._plain_loop(step, sizes, obstacle)
+        if len(sizes) > 1 and not treats_items_alone(graph, graph.inputs[: len(step.mapping.feeds)]):
+            traces += [self._trace(step, size, xla=True) for size in sizes[1:]]
+        if not can_loop(traces):
+            return self._plain_loop(step, sizes, "its shapes depend on the data")
+        try:
+            return LoopProgram(step, traces, sizes, None)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            is_misplaced = "located in device" in error.message
+            obstacle = (
+                "its weights are on another device" if is_misplaced else "XLA cannot compile one of its operations"
+            )
+        return self._plain_loop(step, sizes, obstacle)
+
+    def _plain_loop(self, step: StepFunction, sizes: tuple[int, ...], obstacle: str) -> GraphProgram:
         traces = [self._trace(step, size, xla=False) for size in sizes]
         if can_loop(traces):
-            return LoopProgram(step, traces, obstacle or "its shapes depend on the data")
+            return LoopProgram(step, traces, sizes, obstacle)
         return self._compile_single(step, sizes[0] if len(sizes) == 1 else None, "its results have no fixed shape")
 
     def _compile_single(
@@ -173,16 +184,21 @@ class Compiler:
         description = f"compiled as a plain graph, because {reason}"
         return GraphProgram(step, self._trace(step, size, xla=False), description, capacity)
 
-    def _trace(self, step: StepFunction, size: int | None, xla: bool) -> Any:
+    def _trace(self, step: StepFunction, size: int | None, xla: bool, pads: bool = False) -> Any:
+        """If it `pads`, the trace has a last argument, which is the number of real rows."""
         specs = [
             tf.TensorSpec((size, *each.row_shape), tf.string if each.dtype.hasobject else tf.as_dtype(each.dtype))
             for each in step.mapping.feeds
         ]
         # Gradients of recurrent layers are traced differently for XLA, so the trace must know where it is bound.
-        function = tf.function(lambda *tensors: step(*tensors), jit_compile=xla or None, autograph=False)
+        function = tf.function(
+            lambda *tensors: step.padded(tensors[-1], *tensors[:-1]) if pads else step(*tensors),
+            jit_compile=xla or None,
+            autograph=False,
+        )
         cpu_forms = lowered() if xla else fused_kernels(None if self._obstacle(step) else self._network.first_size)
         with cpu_forms if self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
-            return function.get_concrete_function(*specs)
+            return function.get_concrete_function(*specs, *[tf.TensorSpec((), tf.int32)] * pads)
 
 
 def _open_axes(feed: FeedSpec, first: tuple[int | None, ...]) -> FeedSpec:

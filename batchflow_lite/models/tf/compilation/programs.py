@@ -132,19 +132,28 @@ class GraphProgram(TFProgram):
 
 
 class LoopProgram(GraphProgram):
-    """Takes many steps in one call. Its arrays have one shape and the step count is data, so it compiles once."""
+    """Takes many steps in one call. Its arrays have one shape and the step count is data, so it compiles once.
 
-    def __init__(self, step: StepFunction, traces: Sequence[Any], obstacle: str | None) -> None:
+    Args:
+        step: The step.
+        traces: One for each size, or one that takes a shorter batch with padding.
+        sizes: The batch sizes, largest first.
+        obstacle: Why XLA is not to compile it, if anything.
+    """
+
+    def __init__(self, step: StepFunction, traces: Sequence[Any], sizes: tuple[int, ...], obstacle: str | None) -> None:
         input_bytes, result_bytes = _bytes_of(traces[0].inputs[: len(step.mapping.feeds)]), _bytes_of(flat(traces[0]))
         room = min(MAX_INPUT_BYTES // max(input_bytes, 1), MAX_RESULT_BYTES // max(result_bytes, 1))
         description = "compiled with XLA" if obstacle is None else f"compiled as a plain graph, because {obstacle}"
         super().__init__(step, traces[0], description, max(1, min(MAX_STEPS, room)))
-        self._xla, self._traces = obstacle is None, traces
-        self.sizes = tuple(trace.inputs[0].shape[0] for trace in traces)
-        #: For each batch size, the shape of each result.
-        self._shapes = {
-            size: [tuple(each.shape) for each in flat(trace)] for size, trace in zip(self.sizes, traces, strict=True)
-        }
+        self._xla, self._traces, self.sizes = obstacle is None, traces, sizes
+        self._pads = len(traces) < len(sizes)
+        #: For each result, its number of rows at each batch size, if that varies.
+        self._rows: list[dict[int, int] | None] = []
+        for results in zip(*map(flat, traces), strict=True):
+            counts = [each.shape[0] if each.shape.rank else 0 for each in results]
+            counts = list(sizes) if self._pads and counts == [sizes[0]] else counts
+            self._rows.append(dict(zip(sizes, counts, strict=True)) if len(set(counts)) > 1 else None)
         arrays = self.allocate(0)
         function = tf.function(
             self._atomic if self._trains else self._steps, jit_compile=self._xla or None, autograph=False
@@ -173,9 +182,9 @@ class LoopProgram(GraphProgram):
         return self._regroup(columns)
 
     def _unpad(self, number: int, values: np.ndarray, sizes: Sequence[int]) -> Sequence[Any]:
-        if self._shapes[self.sizes[0]][number] == self._shapes[self.sizes[-1]][number] or self.sizes[-1] not in sizes:
+        if (rows := self._rows[number]) is None or min(sizes, default=0) in (0, self.sizes[0]):
             return values  # type: ignore[return-value]
-        return [value[: self._shapes[size][number][0]] for value, size in zip(values, sizes, strict=True)]
+        return [value[: rows[size]] for value, size in zip(values, sizes, strict=True)]
 
     def _regroup(self, columns: list[Sequence[Any]]) -> list[Sequence[Any]]:
         """Give a result that is a list or dict of tensors its structure back, at each step."""
@@ -207,27 +216,35 @@ class LoopProgram(GraphProgram):
 
         def take_steps_of(size: int, trace: Any, state: Any) -> Any:
             def take_step(number: Any, row: Any, kept: list[tf.TensorArray]) -> Any:
-                results = tf.nest.flatten(trace(*(rows_of(feed, row, size) for feed in feeds)))
+                if self._pads:
+                    count = step_sizes[number]
+                    rows = row + tf.minimum(tf.range(size), count - 1)
+                    given = [tf.gather(feed, rows) for feed in feeds]
+                else:
+                    count, given = tf.constant(size), [rows_of(feed, row, size) for feed in feeds]
+                results = tf.nest.flatten(
+                    trace(*given, *[count] * (len(trace.structured_input_signature[0]) - len(feeds)))
+                )
                 padded = [
                     pad_rows(each, like.shape[0]) if like.shape.rank else each
                     for each, like in zip(results, largest, strict=True)
                 ]
-                return (
-                    number + 1,
-                    row + size,
-                    [array.write(number, each) for array, each in zip(kept, padded, strict=True)],
-                )
+                written = [array.write(number, each) for array, each in zip(kept, padded, strict=True)]
+                return number + 1, row + count, written
 
-            return tf.while_loop(lambda number, *_: step_sizes[number] == size, take_step, state, parallel_iterations=1)
+            def goes_on(number: Any, *_: Any) -> tf.Tensor:
+                return step_sizes[number] > 0 if self._pads else step_sizes[number] == size
+
+            return tf.while_loop(goes_on, take_step, state, parallel_iterations=1)
 
         def take_each_size(*state: Any) -> Any:
             # A loop for each size, since a branch in one loop would copy the weights at every step.
-            for size, trace in zip(self.sizes, self._traces, strict=True):
+            for size, trace in zip(self.sizes, self._traces, strict=False):
                 state = take_steps_of(size, trace, state)
             return state
 
         start = (0, 0, [tf.TensorArray(each.dtype, self.capacity, element_shape=each.shape) for each in largest])
-        if len(self.sizes) == 1:
+        if len(self._traces) == 1:
             end = take_each_size(*start)
         else:
             end = tf.while_loop(lambda number, *_: step_sizes[number] > 0, take_each_size, start, parallel_iterations=1)

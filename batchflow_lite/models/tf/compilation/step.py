@@ -19,6 +19,8 @@ from batchflow_lite.models.fused.feeds import FeedMapping, fill, numbers_in
 from batchflow_lite.models.tf.compilation.layer_calls import find_layers, keeping_weights, recording
 from batchflow_lite.models.tf.config import apply_input_config
 from batchflow_lite.models.tf.internals import mask_of, with_mask
+from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
+from batchflow_lite.models.tf.kernels.padding import Padding
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.training.losses import read_losses
 from batchflow_lite.models.tf.training.microbatch import (
@@ -50,6 +52,7 @@ class StepFunction:
         self._layers = {name: layers[0] for name, layers in found.items() if len(layers) == 1}
         #: What each of those layers returned at each of its calls.
         self._layer_outputs: dict[str, list[Any]] = {}
+        self._padding: Padding | None = None
         # These three are filled in as the step is traced.
         self._outputs: dict[Any, Output] = {}
         #: What the step checks of its own values. If anything, its last result is the number of the one that fails.
@@ -59,6 +62,15 @@ class StepFunction:
             for number, config in enumerate(mapping.configs)
             if config.classes is not None and mapping.feeds[number].row_shape[-1:] != (config.classes,)
         }
+
+    def padded(self, count: tf.Tensor, *fed: tf.Tensor) -> list[Any]:
+        """The step for a batch of which only the first `count` rows are real, if `treats_items_alone` holds of it."""
+        self._padding = Padding(count, fed[0].shape[0])
+        try:
+            with self._padding.in_batch_normalization():
+                return self(*fed)
+        finally:
+            self._padding = None
 
     def __call__(self, *fed: tf.Tensor) -> list[Any]:
         with self.network.on_device(), keeping_weights(self.network) if self.mapping.training else nullcontext():
@@ -89,6 +101,7 @@ class StepFunction:
         if not failures:
             return results
         number = tf.reduce_max([tf.where(has_failed, n, 0) for n, has_failed in enumerate(failures.values(), 1)])
+        declare(Dependence.NONE, number, [])  # a repeated row fails no check that it did not fail once
         if self.trains:  # so that the step is undone
             results[0] = tf.where(number > 0, tf.constant(float("nan"), results[0].dtype), results[0])
         return [*results, number]
@@ -171,7 +184,9 @@ class StepFunction:
                 loss = self._loss(tensors, output)
             loss = loss if share == 1 else loss * share
             scaled = network.optimizer.scale_loss(loss)
-        return BackwardPass(loss, output, tape.gradient(scaled, self._model.trainable_weights))
+        gradients = tape.gradient(scaled, self._model.trainable_weights)
+        declare(Dependence.NONE, gradients, loss)
+        return BackwardPass(loss, output, gradients)
 
     def _forward(self, tensors: Sequence[tf.Tensor]) -> Any:
         with recording(self._layers, self._layer_outputs):
@@ -244,7 +259,12 @@ class StepFunction:
             if name not in targets:
                 raise ValueError(f"The output {name!r} has a loss, but no targets were fed for it.")
             feed, weight = targets[name], tensors[weights[name]] if name in weights else None
+            given = [tensor, tensors[feed], weight, mask_of(tensor)]
+            if self._padding and all(each.is_mean_over_items for each in self._outputs[name].losses):
+                tensor, weight = self._padding.weigh(tensor, weight)
             terms[name], limit = self._outputs[name].compute_loss(tensors[feed], tensor, weight, mapping.configs[feed])
+            if tensor is not given[0] or weight is not given[2]:
+                declare(Dependence.NONE, terms[name], given)
             if limit is not None and mapping.configs[feed].transform is None:
                 self.checks = {each for each in self.checks if each.feed != feed} | {RangeCheck(feed, *limit)}
         return terms

@@ -147,6 +147,8 @@ class OutputLoss:
             # These sum over positions, so Keras's weighing afterwards cannot leave out the padding.
             kept = broadcast_to_rank(mask, output)
             targets, output = tf.cast(targets, output.dtype) * kept, with_mask(output * kept, None)
+        if isinstance(loss, _PER_ITEM) and weights is not None and weights.shape.rank < output.shape.rank - 1:
+            weights = weights[(..., *[None] * (output.shape.rank - 1 - weights.shape.rank))]  # or Keras aligns its end
         if isinstance(loss, _losses.Loss):
             return loss(targets, output, sample_weight=weights), limit
         return self._call_function(targets, output, weights), limit

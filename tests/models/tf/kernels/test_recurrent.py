@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from batchflow_lite.models.tf.compilation.fused_kernels import fused_kernels
-from batchflow_lite.models.tf.compilation.lowering import lowered
+from batchflow_lite.models.tf.kernels.fused_kernels import fused_kernels
+from batchflow_lite.models.tf.kernels.lowering import lowered
 from tests.support import assert_close
 
 FORMS = {

@@ -17,8 +17,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from batchflow_lite.models.tf.compilation import adam, recurrent
 from batchflow_lite.models.tf.internals import replaced_while_tracing, uses_onednn
+from batchflow_lite.models.tf.kernels import adam, recurrent
+from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: Past this many bytes of patches and kernels in a step, TensorFlow's own convolutions are faster.
 MAX_CONVOLUTION_BYTES = (16 if uses_onednn() else 64) * 2**20
@@ -129,7 +130,9 @@ def _pool_tiles(images: tf.Tensor, window: Sequence[int]) -> tf.Tensor:
         return largest, lambda upstream: tf.where(per_tile(winner) == numbers, per_tile(upstream), 0)
 
     cropped = images[(slice(None), *map(slice, kept))]
-    return pool(tf.reshape(cropped, (items, *_interleave(counts, window), channels)))
+    pooled = pool(tf.reshape(cropped, (items, *_interleave(counts, window), channels)))
+    declare(Dependence.BY_ITEM, pooled, images)
+    return pooled
 
 
 def _is_plain(images: Any, window: Sequence[int], padding: Any, data_format: str | None) -> bool:

@@ -5,8 +5,8 @@ import os
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 import keras, numpy as np, tensorflow as tf
 from keras import layers
-from batchflow_lite.models.tf.compilation import onednn
-from batchflow_lite.models.tf.compilation.fused_kernels import fused_kernels
+from batchflow_lite.models.tf.kernels import onednn
+from batchflow_lite.models.tf.kernels.fused_kernels import fused_kernels
 
 for seed in range(30):
     random = np.random.default_rng(seed)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 from batchflow_lite.models.tf.internals import gradient_order
+from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: A plain graph compiles this many time steps, and repeats them for a sequence of any length.
 CHUNK_STEPS = 16
@@ -66,6 +67,7 @@ def inner_loop(
     order = gradient_order([sequences, *states, kernel, recurrent_kernel, bias])
     if order > 1:
         return original(layer, sequences, initial_state, mask, training)
+    given = [sequences, mask, states]
     if training and cell.dropout:
         sequences *= cell.get_dropout_mask(sequences[:, 0])[:, None]
     sequences = _time_major(sequences, layer.go_backwards)
@@ -78,7 +80,9 @@ def inner_loop(
     if mask is not None:  # a masked step repeats the output before it, which is zero until the first real step
         shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
         outputs, last = tf.where(shown, outputs, 0), tf.where(shown[-1], last, 0)
-    return last, tf.transpose(outputs, (1, 0, 2)), states
+    results = last, tf.transpose(outputs, (1, 0, 2)), states
+    declare(Dependence.BY_ITEM, results, given)
+    return results
 
 
 def _is_plain(layer: Any, sequences: Any, mask: Any, training: Any) -> bool:

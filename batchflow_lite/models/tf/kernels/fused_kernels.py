@@ -11,9 +11,9 @@ import tensorflow as tf
 from keras.layers import RNN, BatchNormalization
 from keras.optimizers import Adam
 
-from batchflow_lite.models.tf.compilation import adam, recurrent
-from batchflow_lite.models.tf.compilation.onednn import onednn_kernels
 from batchflow_lite.models.tf.internals import replaced_while_tracing
+from batchflow_lite.models.tf.kernels import adam, recurrent
+from batchflow_lite.models.tf.kernels.onednn import onednn_kernels
 
 #: The kernel raises a smaller epsilon to this.
 _MIN_EPSILON = 1.001e-5
