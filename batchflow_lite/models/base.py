@@ -126,8 +126,8 @@ class BatchInfo(NamedTuple):
 
     #: The numbers of items that batches have, largest first.
     sizes: tuple[int, ...] = ()
-    #: Whether the lengths of the items are known to change from batch to batch.
-    is_ragged: bool = False
+    #: Whether the length of sequences changes from batch to batch. `None` if they are of any length in the dataset.
+    is_ragged: bool | None = False
 
 
 class StepResults(NamedTuple):

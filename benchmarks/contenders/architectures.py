@@ -23,7 +23,7 @@ def padded(sequences):
 
 
 def _batches(x, y, batch_size, shuffle):
-    order = np.random.default_rng().permutation(len(y)) if shuffle else np.arange(len(y))
+    order = np.random.default_rng(0).permutation(len(y)) if shuffle else np.arange(len(y))
     for start in range(0, len(y), batch_size):
         rows = order[start : start + batch_size]
         yield padded([x[row] for row in rows]) if isinstance(x, list) else x[rows], y[rows]

@@ -30,6 +30,7 @@ from batchflow_lite.pipeline.steps.class_weights import takes_class_weight, with
 from batchflow_lite.pipeline.steps.input_checks import check_column_order, refuse_non_finite_inputs, with_finite_check
 from batchflow_lite.pipeline.steps.listening import ReportingBuffer, announcing, report_result
 from batchflow_lite.pipeline.steps.model_config import make_config_check
+from batchflow_lite.pipeline.steps.padding import PadSequences
 
 _KEYWORDS = ("fetches", "save_to", "feed_dict", "make_data", "class_weight")
 
@@ -119,7 +120,7 @@ class ModelStep(Step):
         read_feeds = feed_reader(named)
         if context.lineage or (context.run.dataset is not None and context.run.dataset.table):
             read_feeds = with_finite_check(read_feeds, context.origins_of(fed))
-        batches = BatchInfo(context.run.batch_sizes)
+        batches = BatchInfo(context.run.batch_sizes, _is_ragged(context))
         buffer: Buffer
         if listeners:
             buffer = ReportingBuffer(model, fetch_names(fetches), batches, listeners)
@@ -150,6 +151,12 @@ class ModelStep(Step):
         options = {"fetches": self.fetches, "save_to": self.save_to}
         named = self.feeds | {name: value for name, value in options.items() if value is not None}
         return f"{self.mode}_model({describe_arguments((self.name, *self.args), named)})"
+
+
+def _is_ragged(context: BindContext) -> bool | None:
+    if padding := [each for each in context.earlier if isinstance(each.step, PadSequences)]:
+        return not all(each.rowwise for each in padding)
+    return None if any(getattr(each.values, "dtype", None) == object for each in context.columns) else False  # noqa: E721
 
 
 def training_steps(plan: Plan) -> list[ModelStep]:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from batchflow_lite.models.base import BatchInfo, Mode
-from batchflow_lite.models.fused.feeds import FeedSpec, Layout, unneeded_for_prediction
+from batchflow_lite.models.fused.feeds import FeedMapping, FeedSpec, Layout, numbers_in, unneeded_for_prediction
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.blocks.calling import explaining_tensorflow_1
 from batchflow_lite.models.tf.compilation import cache
@@ -78,35 +79,54 @@ class Compiler:
         network = self._network
         with _tracing:
             feeds = [FeedSpec(*each) for each in layout]
-            network.connect(feeds)  # checks this batch's shapes
+            mapping = network.connect(feeds)  # checks this batch's shapes
             network.first_feeds, network.first_size = network.first_feeds or feeds, network.first_size or size
             prepare(network, feeds, size, mode, fetches)
             optimizer = network.optimizer if mode == "train" or "learning_rate" in fetches else None
             floats = np.dtype(network.float_dtype)
             feeds = [each._replace(dtype=floats) if each.dtype.kind == "f" else each for each in feeds]
-            opened, sizes = self._shapes_to_compile(mode, feeds, size, batches)
-            key = mode, fetches, (optimizer, *network.revision()[1:]), tuple(opened), sizes
-            if key not in self._programs:
-                self._programs[key] = self._compile(make_step(network, network.connect(opened), mode, fetches), key)
-            self.latest[mode] = self._programs[key]
-            return self._programs[key]
 
-    def _shapes_to_compile(
-        self, mode: Mode, feeds: list[FeedSpec], size: int, batches: BatchInfo
-    ) -> tuple[list[FeedSpec], tuple[int | None, ...]]:
-        """The feeds with `None` for each axis that differs from the first batch's, and the batch sizes, or `None`.
+            def find(opened: list[FeedSpec]) -> TFProgram:
+                sizes = self._sizes_to_compile(mode, opened, size, batches)
+                key = mode, fetches, (optimizer, *network.revision()[1:]), tuple(opened), sizes
+                if key not in self._programs:
+                    self._programs[key] = self._compile(make_step(network, network.connect(opened), mode, fetches), key)
+                self.latest[mode] = self._programs[key]
+                return self._programs[key]
 
-        The first batch is part of the model's state, so a resumed run makes the same choice for every batch.
-        """
+            if mode == "train" and spans_machines(network.strategy):
+                return find(feeds)
+            # The first batch is part of the model's state, so a resumed run makes the same choice for every batch.
+            first = {each[:2]: each.row_shape for each in network.first_feeds}
+            opened = [_open_axes(each, first.get(each[:2], each.row_shape)) for each in feeds]
+            if sequences := self._sequences(mapping, batches):
+                with suppress(TypeError, ValueError):  # a layer may need to know the length
+                    return find([_open_length(each) if n in sequences else each for n, each in enumerate(opened)])
+            return find(opened)
+
+    def _sequences(self, mapping: FeedMapping, batches: BatchInfo) -> list[int]:
+        """The feeds of a recurrent model whose length will change, so that the first batch needs no own program."""
         network = self._network
-        first = {each[:2]: each.row_shape for each in network.first_feeds}
-        opened = [_open_axes(each, first.get(each[:2], each.row_shape)) for each in feeds]
-        has_text = any(each.dtype.hasobject for each in feeds)
+        if batches.is_ragged is False or not any(isinstance(each, keras.layers.RNN) for each in network.layers):
+            return []
+        numbers = numbers_in(mapping.inputs)
+        if len(numbers) == 1 and batches.is_ragged:
+            return numbers
+        expected = keras.tree.flatten(network.expected_inputs)
+        pairs = zip(keras.tree.flatten(mapping.inputs), expected, strict=False)
+        return [number for number, each in pairs if each is not None and each.shape[1:2] == (None,)]
+
+    def _sizes_to_compile(
+        self, mode: Mode, feeds: list[FeedSpec], size: int, batches: BatchInfo
+    ) -> tuple[int | None, ...]:
+        """The batch sizes that one program is to serve, or `None` for any."""
+        network = self._network
         if mode == "train" and spans_machines(network.strategy):
-            return feeds, (size,)
-        if opened == feeds and not has_text and (size in batches.sizes or size in (1, network.first_size)):
-            return feeds, batches.sizes if size in batches.sizes else (size,)
-        return opened, (size if network.divides_batches or network.layer_states else None,)
+            return (size,)
+        is_fixed = not any(each.dtype.hasobject or None in each.row_shape for each in feeds)
+        if is_fixed and (size in batches.sizes or size in (1, network.first_size)):
+            return batches.sizes if size in batches.sizes else (size,)
+        return (size if network.divides_batches or network.layer_states else None,)
 
     def _compile(self, step: StepFunction, key: Any) -> TFProgram:
         network, (mode, fetches, _, feeds, sizes) = self._network, key
@@ -207,3 +227,7 @@ def _open_axes(feed: FeedSpec, first: tuple[int | None, ...]) -> FeedSpec:
     return feed._replace(
         row_shape=tuple(new if new == old else None for new, old in zip(feed.row_shape, first, strict=True))
     )
+
+
+def _open_length(feed: FeedSpec) -> FeedSpec:
+    return feed._replace(row_shape=(None, *feed.row_shape[1:])) if feed.row_shape else feed

@@ -216,15 +216,12 @@ class LoopProgram(GraphProgram):
 
         def take_steps_of(size: int, trace: Any, state: Any) -> Any:
             def take_step(number: Any, row: Any, kept: list[tf.TensorArray]) -> Any:
+                count, given = step_sizes[number], [rows_of(feed, row, size) for feed in feeds]
                 if self._pads:
-                    count = step_sizes[number]
-                    rows = row + tf.minimum(tf.range(size), count - 1)
-                    given = [tf.gather(feed, rows) for feed in feeds]
-                else:
-                    count, given = tf.constant(size), [rows_of(feed, row, size) for feed in feeds]
-                results = tf.nest.flatten(
-                    trace(*given, *[count] * (len(trace.structured_input_signature[0]) - len(feeds)))
-                )
+                    given = [_repeat_first_row(each, count) for each in given]
+                if len(trace.structured_input_signature[0]) > len(feeds):
+                    given.append(count if self._pads else tf.constant(size))
+                results = tf.nest.flatten(trace(*given))
                 padded = [
                     pad_rows(each, like.shape[0]) if like.shape.rank else each
                     for each, like in zip(results, largest, strict=True)
@@ -265,6 +262,12 @@ def can_loop(traces: Sequence[Any]) -> bool:
 def flat(trace: Any) -> list[tf.Tensor]:
     """A traced step's results, as a flat list."""
     return list(tf.nest.flatten(trace.structured_outputs))
+
+
+def _repeat_first_row(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Put it in place of those past `count`, which may hold anything."""
+    is_real = tf.reshape(tf.range(rows.shape[0]) < count, (-1, *[1] * (rows.shape.rank - 1)))
+    return tf.where(is_real, rows, rows[:1])
 
 
 def _read(variable: tf.Variable) -> tf.Tensor:

@@ -17,12 +17,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from batchflow_lite.models.tf.internals import replaced_while_tracing, uses_onednn
+from batchflow_lite.models.tf.internals import replaced_while_tracing
 from batchflow_lite.models.tf.kernels import adam, recurrent
 from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: Past this many bytes of patches and kernels in a step, TensorFlow's own convolutions are faster.
-MAX_CONVOLUTION_BYTES = (16 if uses_onednn() else 64) * 2**20
+MAX_CONVOLUTION_BYTES = 16 * 2**20
 MAX_TAPS = 49
 
 

@@ -1,4 +1,4 @@
-"""Running a short batch as a full one, whose further rows repeat its last and count for nothing."""
+"""Running a short batch as a full one, whose further rows repeat its first and count for nothing."""
 
 from __future__ import annotations
 

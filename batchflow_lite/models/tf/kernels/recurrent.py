@@ -78,8 +78,9 @@ def inner_loop(
     outputs, *states = _recur(activations, sequences, mask, states, weights, batch_size, has_gradient=order == 1)
     last = states[0]
     if mask is not None:  # a masked step repeats the output before it, which is zero until the first real step
-        shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
-        outputs, last = tf.where(shown, outputs, 0), tf.where(shown[-1], last, 0)
+        is_zeroed = layer.zero_output_for_mask
+        outputs = tf.where(mask if is_zeroed else tf.cumsum(tf.cast(mask, tf.int32)) > 0, outputs, 0)
+        last = tf.where(mask[-1] if is_zeroed else tf.reduce_any(mask, 0), last, 0)
     results = last, tf.transpose(outputs, (1, 0, 2)), states
     declare(Dependence.BY_ITEM, results, given)
     return results
