@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -232,14 +232,14 @@ def register_onednn_operation(name: str) -> bool:
     return True
 
 
-def with_onednn_operations(names: Collection[str], accepts: Callable[[Mapping[str, Any]], bool]) -> Any:
-    """In this block, trace oneDNN's forms of the operations with these names whose attributes it `accepts`."""
+def with_onednn_operations(names: Collection[str], accepts: Callable[..., bool]) -> Any:
+    """In this block, trace oneDNN's forms of operations with these names, if `accepts(name, inputs, attrs)`."""
     left = set(names)
 
     def create(original: Callable[..., Any], graph: tf.Graph, op_type: str, *args: Any, **kwargs: Any) -> Any:
         if op_type in left and control_flow_util.GraphOrParentsInXlaContext(graph):
             left.clear()  # XLA lacks them, and the gradient of its function is traced with no sign of it
-        if op_type in left and "attrs" in kwargs and accepts(kwargs["attrs"]):
+        if op_type in left and "attrs" in kwargs and accepts(op_type, args[0], kwargs["attrs"]):
             op_type = _ONEDNN_PREFIX + op_type
             kwargs["attrs"] = {**kwargs["attrs"], "_kernel": AttrValue(s=_ONEDNN_LABEL.encode())}
             kwargs["op_def"] = op_def_registry.get(op_type)

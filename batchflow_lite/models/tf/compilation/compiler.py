@@ -216,7 +216,7 @@ class Compiler:
             jit_compile=xla or None,
             autograph=False,
         )
-        cpu_forms = lowered() if xla else fused_kernels(None if self._obstacle(step) else self._network.first_size)
+        cpu_forms = lowered() if xla else fused_kernels(self._network.first_size or 1, not self._obstacle(step))
         with cpu_forms if self._network.is_on_cpu else nullcontext(), explaining_tensorflow_1():
             return function.get_concrete_function(*specs, *[tf.TensorSpec((), tf.int32)] * pads)
 

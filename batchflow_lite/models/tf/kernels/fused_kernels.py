@@ -11,28 +11,50 @@ import tensorflow as tf
 from keras.layers import RNN, BatchNormalization
 from keras.optimizers import Adam
 
-from batchflow_lite.models.tf.internals import replaced_while_tracing
+from batchflow_lite.models.tf.internals import gradient_order, replaced_while_tracing
 from batchflow_lite.models.tf.kernels import adam, recurrent
-from batchflow_lite.models.tf.kernels.onednn import onednn_kernels
+from batchflow_lite.models.tf.kernels.convolution import Convolution
+from batchflow_lite.models.tf.kernels.onednn import is_small, onednn_kernels
 
 #: The kernel raises a smaller epsilon to this.
 _MIN_EPSILON = 1.001e-5
 
 
 @contextmanager
-def fused_kernels(batch_size: int | None) -> Iterator[None]:
-    """Trace with these forms. Given the usual `batch_size`, XLA compiles the time loops of recurrent layers."""
+def fused_kernels(batch_size: int, xla: bool) -> Iterator[None]:
+    """Trace with these forms, for batches of about this size. With `xla`, that compiles recurrent layers' loops."""
     with (
-        replaced_while_tracing(BatchNormalization, "call", _normalize),
+        replaced_while_tracing(BatchNormalization, "call", functools.partial(_normalize, batch_size)),
         replaced_while_tracing(Adam, "update_step", adam.update_step),
-        replaced_while_tracing(RNN, "inner_loop", functools.partial(recurrent.inner_loop, batch_size)),
-        onednn_kernels(),
+        replaced_while_tracing(RNN, "inner_loop", functools.partial(recurrent.inner_loop, batch_size if xla else None)),
+        replaced_while_tracing(tf.nn, "convolution", functools.partial(_convolution, batch_size)),
+        onednn_kernels(batch_size),
     ):
         yield
 
 
-def _normalize(original: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-    if mask is not None or tf.is_tensor(training) or not _is_plain(layer, inputs):
+def _convolution(batch_size: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A matrix product where only one place of the kernel meets the image, since that needs no reordering."""
+    given = Convolution(*args, **kwargs)
+    if not given.is_pointwise:
+        return original(*args, **kwargs)
+    images, kernel = given.input, tf.convert_to_tensor(given.filters)
+    if not is_small(images, batch_size) and not gradient_order([images, kernel]):
+        return original(*args, **kwargs)  # which is fused with the normalization and the activation after it
+    *window, channels, units = kernel.shape
+    if set(window) != {1}:
+        kernel = kernel[tuple((width - 1) // 2 for width in window)]
+    if set(given.steps) != {1}:
+        images = images[(slice(None), *(slice(None, None, step) for step in given.steps))]
+    product = tf.reshape(images, (-1, channels)) @ tf.reshape(kernel, (channels, units))
+    return tf.ensure_shape(tf.reshape(product, (-1, *images.shape[1:-1], units)), (*images.shape[:-1], units))
+
+
+def _normalize(
+    batch_size: int, original: Callable[..., Any], layer: Any, inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    is_plain = mask is None and not tf.is_tensor(training) and _is_plain(layer, inputs)
+    if not is_plain or (is_small(inputs, batch_size) and not (training and layer.trainable)):
         return original(layer, inputs, training=training, mask=mask)
     mean, variance = layer.moving_mean.value, layer.moving_variance.value
     scale = layer.gamma.value if layer.scale else tf.ones(mean.shape)

@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from batchflow_lite.models.tf.internals import replaced_while_tracing
 from batchflow_lite.models.tf.kernels import adam, recurrent
+from batchflow_lite.models.tf.kernels.convolution import Convolution, has_plain_layout, per_axis
 from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: Past this many bytes of patches and kernels in a step, TensorFlow's own convolutions are faster.
@@ -66,22 +67,13 @@ class _Convolutions:
     def __init__(self) -> None:
         self._bytes = 0
 
-    def apply(
-        self,
-        original: Callable[..., Any],
-        input: Any,
-        filters: Any,
-        strides: Any = None,
-        padding: Any = "VALID",
-        data_format: str | None = None,
-        dilations: Any = None,
-        name: str | None = None,
-    ) -> tf.Tensor:
+    def apply(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> tf.Tensor:
+        given = Convolution(*args, **kwargs)
+        input, filters = given.input, given.filters
         *window, channels, units = filters.shape
-        if not _is_plain(input, window, padding, data_format) or input.shape[-1] != channels:
+        if not given.is_plain or not _has_few_taps(input, window):
             _refuse()
-        steps, gaps = _per_axis(strides, len(window)), _per_axis(dilations, len(window))
-        taps = _taps(input, window, steps, gaps, padding, fill=0)
+        taps = _taps(input, window, given.steps, given.gaps, given.padding, fill=0)
         self._bytes += (len(taps) * taps[0].shape.num_elements() + math.prod(filters.shape)) * input.dtype.size
         if self._bytes > MAX_CONVOLUTION_BYTES:
             raise SlowConvolution("its convolutions are large")
@@ -100,8 +92,9 @@ def _max_pool(
 ) -> tf.Tensor:
     """Max pooling from slices, since XLA's gradient for it is a slow scatter."""
     rank = len(input.shape) - 2
-    window, steps = _per_axis(ksize, rank), _per_axis(strides, rank)
-    if not _is_plain(input, window, padding, data_format) or not input.dtype.is_floating:
+    window, steps = per_axis(ksize, rank), per_axis(strides, rank)
+    is_plain = has_plain_layout(input, rank, padding, data_format) and input.dtype.is_floating
+    if not is_plain or not _has_few_taps(input, window):
         return original(input, ksize, strides, padding, data_format, name)
     if window == steps and (padding == "VALID" or not any(np.mod(input.shape[1:-1], window))):
         return _pool_tiles(input, window)
@@ -135,15 +128,8 @@ def _pool_tiles(images: tf.Tensor, window: Sequence[int]) -> tf.Tensor:
     return pooled
 
 
-def _is_plain(images: Any, window: Sequence[int], padding: Any, data_format: str | None) -> bool:
-    return bool(
-        tf.is_tensor(images)
-        and images.shape.is_fully_defined()
-        and images.shape.rank == len(window) + 2
-        and (data_format or "C").endswith("C")
-        and padding in ("VALID", "SAME")
-        and math.prod(window) <= MAX_TAPS
-    )
+def _has_few_taps(images: tf.Tensor, window: Sequence[int]) -> bool:
+    return bool(images.shape.is_fully_defined() and math.prod(window) <= MAX_TAPS)
 
 
 def _taps(
@@ -160,12 +146,6 @@ def _taps(
         slices.append([slice(start, start + span, step) for start in range(0, reach, gap)])
     padded = tf.pad(images, [[0, 0], *margins, [0, 0]], constant_values=fill)
     return [padded[(slice(None), *place)] for place in itertools.product(*slices)]
-
-
-def _per_axis(value: Any, rank: int) -> list[int]:
-    """TensorFlow takes one number, one for each spatial axis, or one for every axis."""
-    values = np.atleast_1d(1 if value is None else value).tolist()
-    return list(values[1:-1] if len(values) == rank + 2 else values * rank if len(values) == 1 else values)
 
 
 def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:

@@ -10,9 +10,9 @@ from tests.support import assert_close
 
 FORMS = {
     "XLA": lambda: (lowered(), True, True),
-    "compiled loop": lambda: (fused_kernels(4), False, True),
-    "any shape": lambda: (fused_kernels(4), False, False),
-    "no XLA": lambda: (fused_kernels(None), False, False),
+    "compiled loop": lambda: (fused_kernels(4, True), False, True),
+    "any shape": lambda: (fused_kernels(4, True), False, False),
+    "no XLA": lambda: (fused_kernels(4, False), False, False),
 }
 
 
