@@ -22,8 +22,8 @@ from batchflow_lite.models.tf.kernels import adam, recurrent
 from batchflow_lite.models.tf.kernels.convolution import Convolution, has_plain_layout, per_axis
 from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
-#: Past this many bytes of patches and kernels in a step, TensorFlow's own convolutions are faster.
-MAX_CONVOLUTION_BYTES = 16 * 2**20
+#: Past this many bytes of patches and kernels in a step, the gain over a plain graph is not worth compiling for.
+MAX_CONVOLUTION_BYTES = 2 * 2**20
 MAX_TAPS = 49
 
 
@@ -76,7 +76,7 @@ class _Convolutions:
         taps = _taps(input, window, given.steps, given.gaps, given.padding, fill=0)
         self._bytes += (len(taps) * taps[0].shape.num_elements() + math.prod(filters.shape)) * input.dtype.size
         if self._bytes > MAX_CONVOLUTION_BYTES:
-            raise SlowConvolution("its convolutions are large")
+            raise SlowConvolution("its convolutions are not tiny")
         patches = tf.reshape(tf.concat(taps, -1), (-1, len(taps) * channels))
         return tf.reshape(patches @ tf.reshape(filters, (-1, units)), (*taps[0].shape[:-1], units))
 
