@@ -19,6 +19,7 @@ from batchflow_lite.models.fused.feeds import FeedSpec, Layout, flatten_feeds
 MAX_PLAUSIBLE_LOSS = 1e12
 #: About the most that the inputs of the waiting steps take.
 MAX_INPUT_BYTES = 16 * 2**20
+_MAX_LAYOUTS = 1024
 _ALIGNMENT = 64
 
 
@@ -138,7 +139,7 @@ class StepBuffer:
         return self._programs[key]
 
     def _choose_program(self, layout: Layout, size: int) -> None:
-        if self._revision != self._backend.revision():
+        if self._revision != self._backend.revision() or len(self._programs) > _MAX_LAYOUTS:
             self._programs.clear()
         self._program = program = self._program_for(layout, size)
         self._layout, self._revision = layout, self._backend.revision()

@@ -183,6 +183,8 @@ class TFModel(FusableModel):
         }
         facts = {key: each for key, each in facts.items() if not key.endswith("/config/trainable")}
         facts |= {"weights/trainable": trainable[len(network.layers) + 1 :], "code/layers and losses": self._code}
+        if self._compiler.normalizes_for_loss:  # version 1 gave such a loss the logits, so its run cannot go on
+            facts["the turning of logits into probabilities for its loss"] = True
         return facts | {name: repr(each) for name, each in self.live_feeds.items()}
 
     def count_weights(self) -> int | None:

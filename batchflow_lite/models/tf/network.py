@@ -228,7 +228,8 @@ class Network:
                 if self._model is None:
                     model = keras.Model(inputs, self._assemble(inputs))
                     self.config.refuse_unread(KEYS + BLOCKS)
-                    _refuse_images_as_signals(model, mapping)
+                    if not self.first_feeds:  # a stored state says how its model read them
+                        _refuse_images_as_signals(model, mapping)
                     self._model = model
                 elif not self._model.run_eagerly:
                     self._model(inputs)

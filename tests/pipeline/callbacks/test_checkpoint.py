@@ -13,7 +13,7 @@ import pytest
 from batchflow_lite import B, Batch, C, Dataset, F, FileFormatError, I, M, R, UntrustedFileError, V
 from batchflow_lite import action as action_decorator
 from batchflow_lite.storage import archive
-from tests.support import ROOT, assert_same, dense, linear, noisy, state_of, table, training
+from tests.support import ROOT, assert_same, dense, edit_document, linear, noisy, state_of, table, training
 
 
 def job(network=noisy, dataset=None, event=None, **config):
@@ -366,3 +366,15 @@ def test_what_a_layer_holds_is_compared(tmp_path, before, after):
     assert len(run(before, 2).v("loss")) == 4
     with pytest.raises(ValueError, match="another run"):
         run(after, 3)
+
+
+def test_a_checkpoint_whose_dice_loss_was_given_logits_is_refused(tmp_path):
+    def run(n_epochs):
+        dataset = Dataset.from_arrays(x=np.ones((4, 3)), y=np.ones(4))
+        return training(dataset, linear, {"loss": "dice"}).run(2, n_epochs=n_epochs, checkpoint=tmp_path)
+
+    run(1)
+    assert len(run(2).v("loss")) == 4
+    edit_document(max(tmp_path.glob("*.checkpoint")), "the turning of logits into", "as in version 1/")
+    with pytest.raises(ValueError, match="logits into probabilities"):
+        run(3)

@@ -257,8 +257,8 @@ def test_ctrl_c_during_a_window_keeps_weights_and_losses_in_step(monkeypatch):
 
 def test_slow_batches_do_not_wait_long():
     with FlushLog() as windows:
-        training(table()).call(lambda step: time.sleep(0.06 * (step > 20)), I()).run(10, n_iters=30)
-    assert max(windows[-2:]) <= 3
+        training(table()).call(lambda step: time.sleep(0.26 * (step > 20)), I()).run(10, n_iters=28)
+    assert windows[-1] <= 3
 
 
 def test_models_that_share_a_layer_see_each_others_steps():

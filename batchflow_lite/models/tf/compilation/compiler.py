@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext, suppress
@@ -33,6 +34,7 @@ from batchflow_lite.models.tf.kernels.fused_kernels import fused_kernels
 from batchflow_lite.models.tf.kernels.lowering import SlowConvolution, lowered
 from batchflow_lite.models.tf.network import Network
 from batchflow_lite.models.tf.quiet import quietly
+from batchflow_lite.models.tf.training.losses import needs_probabilities
 from batchflow_lite.models.tf.training.replicas import copy_from_first, spans_machines
 
 _tracing = threading.RLock()
@@ -74,6 +76,19 @@ class Compiler:
         except (ValueError, tf.errors.OpError):  # the model takes only whole batches
             return None
 
+    @functools.cached_property
+    def normalizes_for_loss(self) -> bool:
+        """Whether a loss such as dice gets probabilities that are made from the model's logits."""
+        network = self._network
+        if network.own_methods or network.model.run_eagerly or not network.first_feeds:
+            return False
+        if not any(map(needs_probabilities, keras.tree.flatten(network.loss))):
+            return False
+        step = StepFunction(network, network.connect(self._as_fed(network.first_feeds)), "predict", ("predictions",))
+        with _tracing:
+            self._trace(step, network.first_size, xla=False)
+        return step.normalizes_for_loss
+
     def program(self, mode: Mode, fetches: tuple[str, ...], layout: Layout, size: int, batches: BatchInfo) -> TFProgram:
         """The program for a batch of this layout and size. If it can, it serves the other expected sizes too."""
         network = self._network
@@ -83,8 +98,7 @@ class Compiler:
             network.first_feeds, network.first_size = network.first_feeds or feeds, network.first_size or size
             prepare(network, feeds, size, mode, fetches)
             optimizer = network.optimizer if mode == "train" or "learning_rate" in fetches else None
-            floats = np.dtype(network.float_dtype)
-            feeds = [each._replace(dtype=floats) if each.dtype.kind == "f" else each for each in feeds]
+            feeds = self._as_fed(feeds)
 
             def find(opened: list[FeedSpec]) -> TFProgram:
                 sizes = self._sizes_to_compile(mode, opened, size, batches)
@@ -103,6 +117,10 @@ class Compiler:
                 with suppress(TypeError, ValueError):  # a layer may need to know the length
                     return find([_open_length(each) if n in sequences else each for n, each in enumerate(opened)])
             return find(opened)
+
+    def _as_fed(self, feeds: Sequence[FeedSpec]) -> list[FeedSpec]:
+        floats = np.dtype(self._network.float_dtype)
+        return [each._replace(dtype=floats) if each.dtype.kind == "f" else each for each in feeds]
 
     def _sequences(self, mapping: FeedMapping, batches: BatchInfo) -> list[int]:
         """The feeds of a recurrent model whose length will change, so that the first batch needs no own program."""
@@ -175,11 +193,12 @@ class Compiler:
             return self._plain_loop(step, sizes, str(reason))
 
     def _compile_with_xla(self, step: StepFunction, sizes: tuple[int, ...]) -> GraphProgram:
-        traces = [self._trace(step, sizes[0], xla=True, pads=len(sizes) > 1)]
+        pads = len(sizes) > 1 and not self._network.divides_batches
+        traces = [self._trace(step, sizes[0], xla=True, pads=pads)]
         graph = traces[0].graph
         if obstacle := xla_obstacle(graph, self._network.is_on_cpu):
             return self._plain_loop(step, sizes, obstacle)
-        if len(sizes) > 1 and not treats_items_alone(graph, graph.inputs[: len(step.mapping.feeds)]):
+        if not (pads and treats_items_alone(graph, graph.inputs[: len(step.mapping.feeds)])):
             traces += [self._trace(step, size, xla=True) for size in sizes[1:]]
         if not can_loop(traces):
             return self._plain_loop(step, sizes, "its shapes depend on the data")

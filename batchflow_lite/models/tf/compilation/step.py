@@ -82,6 +82,11 @@ class StepFunction:
             ]
             return self._with_failures(results, failures | self._output_failures(tensors, output))
 
+    @property
+    def normalizes_for_loss(self) -> bool:
+        """Whether any output does, once the step is traced."""
+        return any(each.normalizes_for_loss for each in self._outputs.values())
+
     def loss_if_finite(self, *fed: tf.Tensor) -> tf.Tensor:
         """The loss with no update, or NaN if a gradient is not finite."""
         tensors = self._prepare(fed)

@@ -72,6 +72,14 @@ def read_losses(config: Any) -> list[OutputLoss]:
     return terms
 
 
+def needs_probabilities(part: Any) -> bool:
+    """Whether this part of a `loss` config is a loss that cannot take logits."""
+    try:
+        return OutputLoss(part, {}).needs_probabilities
+    except (TypeError, ValueError):  # it is an option
+        return False
+
+
 class OutputLoss:
     """A term of one output's loss, and what it says about that output."""
 

@@ -58,10 +58,11 @@ class Output:
         if not self._is_used or self._is_probability:
             is_certain = activation.is_bounded and (self._is_binary or activation.is_direct)
             return self._is_used and not is_certain
-        return not self._is_binary and (not activation.is_linear or self._normalizes_for_loss)
+        return not self._is_binary and (not activation.is_linear or self.normalizes_for_loss)
 
     @property
-    def _normalizes_for_loss(self) -> bool:
+    def normalizes_for_loss(self) -> bool:
+        """Whether its loss gets probabilities that are made from its logits."""
         return any(each.needs_probabilities for each in self.losses) and not self._is_probability
 
     def compute_loss(
@@ -145,7 +146,7 @@ class Output:
             is_distribution = (tensor >= 0) & (abs(tf.reduce_sum(tensor, self._axis, keepdims=True) - 1) < 1e-4)
             say = say.replace("True", "False")
             yield f"{subject} is taken for logits, but it holds probabilities. {say}", tf.reduce_all(is_distribution)
-        if self._normalizes_for_loss and targets is not None and shapes_match(targets, tensor):
+        if self.normalizes_for_loss and targets is not None and shapes_match(targets, tensor):
             advice = "If an item can have several classes, end the model with a sigmoid."
             is_wrong = tf.reduce_sum(tf.cast(align(targets, tensor), tf.float32), self._axis) > 1 + TOLERANCE
             yield (

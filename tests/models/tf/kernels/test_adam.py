@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from keras import layers
 
+from batchflow_lite import DivergenceError
 from batchflow_lite.models.tf import TFModel
-from tests.support import assert_close
+from tests.support import assert_close, assert_same, state_of
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -26,3 +27,13 @@ def test_an_embedding_with_repeated_ids_takes_the_steps_of_keras(seed):
         theirs.train_on_batch(x, y)
     assert_close(ours.get_weights(), theirs.get_weights(), 1e-4)
     assert_close(model.optimizer.variables, theirs.optimizer.variables, 1e-4)
+
+
+def test_a_step_that_diverges_leaves_the_table_and_its_moments_as_they_were():
+    network = keras.Sequential([keras.Input((2,)), layers.Embedding(5, 2), layers.Flatten(), layers.Dense(1)])
+    model, x = TFModel({"loss": "mse", "jit_compile": False}, network), np.array([[1, 2], [2, 3]])
+    model.train(x, np.ones(2))
+    before = state_of(model)
+    with pytest.raises(DivergenceError):
+        model.train(x, np.full(2, 3e38))
+    assert_same(state_of(model), before)

@@ -5,6 +5,7 @@ from keras import layers
 
 from batchflow_lite import B, Dataset, DivergenceError, V
 from batchflow_lite.models.tf import TFModel
+from batchflow_lite.models.tf.kernels import onednn
 from tests.support import assert_close, assert_same, state_of
 
 
@@ -19,7 +20,7 @@ def network(shape, norm):
 
 
 def operations(model):
-    graph = model._compiler.latest["train"]._traces[0].graph.as_graph_def()
+    graph = model._compiler.latest["train"]._function.graph.as_graph_def()
     return {each.op for each in (*graph.node, *(node for inner in graph.library.function for node in inner.node_def))}
 
 
@@ -43,7 +44,8 @@ def train_beside_keras(kind, options, random):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_fused_kernel_trains_and_predicts_as_keras_does(seed):
+def test_the_fused_kernel_trains_and_predicts_as_keras_does(seed, monkeypatch):
+    monkeypatch.setattr(onednn, "MIN_VALUES", 0)
     random = np.random.default_rng(seed)
     options = {"scale": seed % 2 == 0, "center": seed % 3 > 0, "trainable": seed < 4}
     options |= {"momentum": random.uniform(0.3, 0.99), "epsilon": 10 ** random.uniform(-4, -1)}
@@ -73,7 +75,7 @@ def test_large_convolutions_run_in_a_plain_graph_and_agree_fused_unfused_and_res
 
     run(1, checkpoint=tmp_path)
     fused = run(2)
-    assert "its convolutions are large" in fused.explain()
+    assert "its convolutions are not tiny" in fused.explain()
     for other in (run(2, fuse=False), run(2, checkpoint=tmp_path)):
         assert_same(state_of(other.m("net")), state_of(fused.m("net")))
 
