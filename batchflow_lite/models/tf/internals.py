@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -64,7 +64,7 @@ def with_logits(tensor: tf.Tensor, original: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def with_batch_moments(stand_in: Callable[..., Any]) -> Any:
+def with_batch_moments(stand_in: Callable[..., Any]) -> AbstractContextManager[None]:
     """In this block batch normalization gets its mean and variance from `stand_in(original, layer, inputs, mask)`."""
     return replaced_while_tracing(keras.layers.BatchNormalization, "_moments", stand_in)
 
@@ -232,7 +232,7 @@ def register_onednn_operation(name: str) -> bool:
     return True
 
 
-def with_onednn_operations(names: Collection[str], accepts: Callable[..., bool]) -> Any:
+def with_onednn_operations(names: Collection[str], accepts: Callable[..., bool]) -> AbstractContextManager[None]:
     """In this block, trace oneDNN's forms of operations with these names, if `accepts(name, inputs, attrs)`."""
     left = set(names)
 
@@ -248,7 +248,7 @@ def with_onednn_operations(names: Collection[str], accepts: Callable[..., bool])
     return replaced_while_tracing(tf.__internal__.FuncGraph, "_create_op_internal", create)
 
 
-def replaced_while_tracing(module: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+def replaced_while_tracing(module: Any, name: str, stand_in: Callable[..., Any]) -> AbstractContextManager[None]:
     """In this block, and in this thread's graphs alone, call `stand_in(original, ...)` in place of a function."""
     original, thread = getattr(module, name), threading.get_ident()
 

@@ -10,7 +10,7 @@ from batchflow_lite.data.batch import RunContext, index_of
 from batchflow_lite.data.batch_factory import batch_factory
 from batchflow_lite.errors import ItemError, SkipBatchException
 from batchflow_lite.expressions import Resource
-from batchflow_lite.pipeline.core import BindContext, BoundStep, State, Step, bind_all, run_all
+from batchflow_lite.pipeline.core import BindContext, BoundStep, PipelineState, State, Step, bind_all, run_all
 from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
 
 #: Users' own steps get the run's batch size instead, since they may load large items.
@@ -19,7 +19,7 @@ _BATCH_SIZE = 4096
 Value = TypeVar("Value")
 
 
-def scratch_context(state: State) -> BindContext:
+def scratch_context(state: PipelineState) -> BindContext:
     """For steps that use the pipeline's data and models, and leave its variables and config as they are."""
     assert state.dataset is not None
     scratch = State(state.pipeline, state.plan, state.dataset, state.config.copy())
@@ -30,7 +30,7 @@ def scratch_context(state: State) -> BindContext:
 
 
 def read_every_batch(
-    state: State, source: Any, earlier: Sequence[BoundStep], batch_size: int, convert: Callable[[Any], Value]
+    state: PipelineState, source: Any, earlier: Sequence[BoundStep], batch_size: int, convert: Callable[[Any], Value]
 ) -> Iterator[Value]:
     """The value of `source` after the `earlier` steps, for each batch in order that no step skips."""
     context, dataset = scratch_context(state), state.dataset
