@@ -173,9 +173,14 @@ def _without_ids(state: Any) -> Any:
     return {name: each for name, each in state.items() if type(each) is not int or each not in ids}
 
 
+def is_from_keras(value: Any) -> bool:
+    """Whether Keras itself defines this function, this class, or this object's class."""
+    return str(getattr(value, "__module__", "")).startswith("keras.")
+
+
 def is_keras_object(value: Any) -> bool:
     """Whether its class is one of Keras's, or derives from one."""
-    return any(base.__module__.startswith("keras.") for base in type(value).__mro__)
+    return any(map(is_from_keras, type(value).__mro__))
 
 
 @parts_of.register

@@ -1,7 +1,7 @@
 """`TorchModel` against loops written by hand, and the newer image actions against Keras's layers."""
 
 from benchmarks.contenders.augmentation import ITEMS
-from benchmarks.suites import _table, _verdict
+from benchmarks.report import table, verdict
 from benchmarks.timing import measure
 from benchmarks.workloads import SMALL, WORKLOADS
 
@@ -14,11 +14,11 @@ def pytorch(names=("MLP 2-128-1", "MLP 20-64-1, dropout", "CNN 16-32 on 28×28")
         name: {title: measure(each, name).warm / WORKLOADS[name].epoch_steps * 1e6 for title, each in _LOOPS.items()}
         for name in names
     }
-    _table("warm, µs a step", rows)
+    table("warm, µs a step", rows)
     for name, row in rows.items():
-        _verdict(f"{name}, our time over that of a loop over tensors", row["ours"] / row["loop over tensors"], most=1.1)
+        verdict(f"{name}, our time over that of a loop over tensors", row["ours"] / row["loop over tensors"], most=1.1)
         if name in SMALL:
-            _verdict(f"{name}, faster than a DataLoader loop", row["DataLoader loop"] / row["ours"], least=2)
+            verdict(f"{name}, faster than a DataLoader loop", row["DataLoader loop"] / row["ours"], least=2)
 
 
 def augmentation(actions=("mixup", "cutmix", "random_resized_crop"), sides=tuple(ITEMS)):
@@ -29,6 +29,6 @@ def augmentation(actions=("mixup", "cutmix", "random_resized_crop"), sides=tuple
         for action in actions
         for side in sides
     }
-    _table("µs an image", rows)
+    table("µs an image", rows)
     for name, row in rows.items():
-        _verdict(f"{name}, faster than Keras", row["Keras layer"] / row["ours"], least=1)
+        verdict(f"{name}, faster than Keras", row["Keras layer"] / row["ours"], least=1)

@@ -4,20 +4,20 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.contenders.sources import write_hdf5
-from benchmarks.suites import _printed, _table, _verdict
+from benchmarks.report import printed, table, verdict
 
 CAP_BYTES = 2 * 2**30
 
 
 def _figures(function, *args):
-    return _printed(f"sources.report(sources.{function}{args!r})")
+    return printed(f"sources.report(sources.{function}{args!r})")
 
 
 def _compare(title, rows, least):
     """The first two columns are ours and the peer's."""
-    _table(title, rows)
+    table(title, rows)
     ratios = [peer / ours for ours, peer, *_ in map(dict.values, rows.values())]
-    _verdict(f"{title.partition(',')[0]}, worst case", min(ratios), least=least)
+    verdict(f"{title.partition(',')[0]}, worst case", min(ratios), least=least)
 
 
 def sources(scale=1.0):
@@ -59,7 +59,7 @@ def sources_memory(scale=1.0):
         write_hdf5(path := str(Path(folder, "items.h5")), items, (128, 128))
         figures = {f"an HDF5 file of {items / 2**14:.3g} GiB": _figures("capped_hdf5", CAP_BYTES, path)}
     figures[f"windows of 500 on {rows:,} rows"] = _figures("capped_windows", CAP_BYTES, rows)
-    _table("an epoch under a 2 GiB cap", {name: {"s": s, "peak MiB": peak} for name, (s, peak) in figures.items()})
-    _verdict(
+    table("an epoch under a 2 GiB cap", {name: {"s": s, "peak MiB": peak} for name, (s, peak) in figures.items()})
+    verdict(
         "peak memory over the cap, worst case", max(peak for _, peak in figures.values()) * 2**20 / CAP_BYTES, most=1
     )

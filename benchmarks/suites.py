@@ -15,42 +15,17 @@ import batchflow_lite
 from benchmarks import cars
 from benchmarks.contenders.interfaces import CASES
 from benchmarks.contenders.loaders import BATCH_SIZE, ITEMS
+from benchmarks.report import printed, table, verdict
 from benchmarks.timing import COLD_UNITS, measure, seconds
-from benchmarks.workloads import LARGE, SMALL, WORKLOADS
-
-
-def _table(title, rows):
-    columns = list(next(iter(rows.values())))
-    print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
-    for name, row in rows.items():
-        cells = (f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in row.values())
-        print(f"| {name} | {' | '.join(cells)} |")
-    print(flush=True)
-
-
-def _verdict(claim, ratio, least=0.0, most=float("inf")):
-    target = f"at least {least}×" if least else f"at most {most}×"
-    print(f"- {claim}: {ratio:.2f}× (target: {target}{'' if least <= ratio <= most else ', MISSED'})", flush=True)
-
-
-def _printed(call):
-    """The numbers that a contender's function prints, in a process of its own."""
-    code = f"from benchmarks.contenders import {call.partition('.')[0]}; {call}"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise RuntimeError(f"{call} failed:\n{result.stderr}")
-    return [float(each) for each in result.stdout.split()]
+from benchmarks.workloads import SMALL, WORKLOADS
 
 
 def _tuned_keras(name, backend):
     steps = min(64, WORKLOADS[name].epoch_steps)
-    has_convolutions = any(kind == "conv" for kind, _ in WORKLOADS[name].layers)
-    # XLA is some thirty times slower on convolutions inside a loop, so it gets them a step at a time.
-    choices = [{"jit_compile": True, "steps_per_execution": 1 if has_convolutions else steps}]
-    if backend == "tensorflow":
-        choices.append({"jit_compile": False, "steps_per_execution": steps})
-    elif not has_convolutions:
-        choices.append({"jit_compile": True})
+    choices = [{"jit_compile": True, "steps_per_execution": steps}]
+    choices.append(
+        {"jit_compile": False, "steps_per_execution": steps} if backend == "tensorflow" else {"jit_compile": True}
+    )
     return min((measure("keras_fit.fit", name, each, backend=backend) for each in choices), key=lambda each: each.warm)
 
 
@@ -71,12 +46,12 @@ def _train(workloads, extras):
         name: {title: timing.warm / workloads[name].epoch_steps * 1e6 for title, timing in row.items()}
         for name, row in timings.items()
     }
-    _table("warm, µs a step", warm)
-    _table(
+    table("warm, µs a step", warm)
+    table(
         "cold, seconds for ten epochs", {n: {title: t.cold for title, t in row.items()} for n, row in timings.items()}
     )
     first_runs = [row["Keras fit"].cold / row["ours"].cold for row in timings.values()]
-    _verdict("a first run against Keras fit, worst case", min(first_runs), least=1)
+    verdict("a first run against Keras fit, worst case", min(first_runs), least=1)
     return list(warm.values())
 
 
@@ -87,38 +62,11 @@ def _against_peers(rows):
 
 def small():
     rows = _train(SMALL, {"JAX scan": ("jax_scan.scan",), "ours, with an action": ("ours.run", True)})
-    _verdict("against Keras fit, worst case", min(row["Keras fit"] / row["ours"] for row in rows), least=20)
-    _verdict("against the fastest tuned peer, geometric mean", _against_peers(rows), least=3)
-    _verdict("our time over the JAX scan's", geometric_mean(row["ours"] / row["JAX scan"] for row in rows), most=1.5)
+    verdict("against Keras fit, worst case", min(row["Keras fit"] / row["ours"] for row in rows), least=20)
+    verdict("against the fastest tuned peer, geometric mean", _against_peers(rows), least=3)
+    verdict("our time over the JAX scan's", geometric_mean(row["ours"] / row["JAX scan"] for row in rows), most=1.5)
     with_action = min(row["Keras fit"] / row["ours, with an action"] for row in rows)
-    _verdict("with a NumPy action, against Keras fit, worst case", with_action, least=15)
-
-
-def large():
-    rows = _train(LARGE, {})
-    _verdict("against Keras fit, worst case", min(row["Keras fit"] / row["ours"] for row in rows), least=2)
-    _verdict("against the fastest tuned peer, geometric mean", _against_peers(rows), least=1.2)
-
-
-def convolutional():
-    from benchmarks.convolutional import NETWORKS
-
-    rows = {}
-    for name in NETWORKS:
-        ours, fit = (_printed(f"convolutional.measure(convolutional.{side}, {name!r})") for side in ("ours", "fit"))
-        rows[name] = {
-            f"{side}, {unit}": figures[number]
-            for number, unit in enumerate(("first epoch", "ms a step", "MiB"))
-            for side, figures in {"ours": ours, "fit": fit}.items()
-        }
-    _table("convolutional networks", rows)
-
-    def ratios(unit):
-        return [row[f"ours, {unit}"] / row[f"fit, {unit}"] for row in rows.values()]
-
-    _verdict("a warm step against Keras fit, worst case", 1 / max(ratios("ms a step")), least=1.5)
-    _verdict("our first epoch over fit's, worst case", max(ratios("first epoch")), most=1.5)
-    _verdict("our peak memory over fit's, worst case", max(ratios("MiB")), most=1.25)
+    verdict("with a NumPy action, against Keras fit, worst case", with_action, least=15)
 
 
 def unfused():
@@ -127,8 +75,8 @@ def unfused():
         name: {title: measure(each, name).warm / workload.epoch_steps * 1e6 for title, each in contenders.items()}
         for name, workload in SMALL.items()
     }
-    _table("warm, µs a step", rows)
-    _verdict("worst case", min(row["train_on_batch"] / row["next_batch"] for row in rows.values()), least=3)
+    table("warm, µs a step", rows)
+    verdict("worst case", min(row["train_on_batch"] / row["next_batch"] for row in rows.values()), least=3)
 
 
 def validation():
@@ -139,21 +87,17 @@ def validation():
     }
     timings = {title: measure(*each) for title, each in contenders.items()}
     cold = {title: each.cold for title, each in timings.items()}
-    _table(
-        "seconds for 50 epochs", {"cold": cold, "warm": {title: t.warm * COLD_UNITS for title, t in timings.items()}}
-    )
-    _verdict("a first run against Keras fit", cold["Keras fit"] / cold["ours"], least=5)
+    table("seconds for 50 epochs", {"cold": cold, "warm": {title: t.warm * COLD_UNITS for title, t in timings.items()}})
+    verdict("a first run against Keras fit", cold["Keras fit"] / cold["ours"], least=5)
 
 
 def memory():
     rows = {}
     for name, with_action in {"built-in steps": False, "with an action": True}.items():
-        peaks = _printed(f"ours.memory({with_action})")
+        peaks = printed(f"ours.memory({with_action})")
         rows[name] = dict(zip(("100,000 steps", "a million more"), peaks, strict=True))
-    _table("peak MiB", rows)
-    _verdict(
-        "growth, worst case", max(row["a million more"] / row["100,000 steps"] for row in rows.values()), most=1.02
-    )
+    table("peak MiB", rows)
+    verdict("growth, worst case", max(row["a million more"] / row["100,000 steps"] for row in rows.values()), most=1.02)
 
 
 def tables():
@@ -165,10 +109,10 @@ def tables():
         rows = {side: measure(f"tables_{side}.one_row", path).warm * 1e6 for side in jobs}
         reads = {side: measure(f"tables_{side}.reading", path).warm * 1e3 for side in jobs}
     titles = "from CSV to a saved predictor, seconds", "training, µs a step", "one raw row, µs", "reading the CSV, ms"
-    _table("used cars", dict(zip(titles, (jobs, steps, rows, reads), strict=True)))
-    _verdict("the whole job", jobs["peers"] / jobs["ours"], least=3)
-    _verdict("transforms in the pipeline, against Keras fit on prepared data", steps["peers"] / steps["ours"], least=15)
-    _verdict("one raw row", rows["peers"] / rows["ours"], least=10)
+    table("used cars", dict(zip(titles, (jobs, steps, rows, reads), strict=True)))
+    verdict("the whole job", jobs["peers"] / jobs["ours"], least=3)
+    verdict("transforms in the pipeline, against Keras fit on prepared data", steps["peers"] / steps["ours"], least=15)
+    verdict("one raw row", rows["peers"] / rows["ours"], least=10)
 
 
 def reading():
@@ -181,37 +125,37 @@ def reading():
             readers.write(frame, count, path)
             readers.write(frame, 1000, small)
             (ours, our_peak), (pandas, peak) = (
-                _printed(f"reading.measure({side!r}, {str(path)!r}, {str(small)!r})") for side in ("ours", "pandas")
+                printed(f"reading.measure({side!r}, {str(path)!r}, {str(small)!r})") for side in ("ours", "pandas")
             )
         figures = {"ours, ms": ours, "pandas, ms": pandas, "ours, MiB": our_peak, "pandas, MiB": peak}
         rows[f"{name}{suffix}, {count:,} rows"] = figures
-    _table("reading a file", rows)
+    table("reading a file", rows)
     for title, row in rows.items():
-        _verdict(f"{title}, our time", row["ours, ms"] / row["pandas, ms"], most=1.25 if "parquet" in title else 1)
-        _verdict(f"{title}, our memory", row["ours, MiB"] / row["pandas, MiB"], most=1.5)
+        verdict(f"{title}, our time", row["ours, ms"] / row["pandas, ms"], most=1.25 if "parquet" in title else 1)
+        verdict(f"{title}, our memory", row["ours, MiB"] / row["pandas, MiB"], most=1.5)
 
 
 def large_tables():
     rows = {}
     for share in (0.1, 1):
         with tempfile.TemporaryDirectory() as folder:
-            _printed(f"tables_ours.write_large({folder!r}, {share})")
-            figures = _printed(f"tables_ours.train_under_cap({folder!r})")
+            printed(f"tables_ours.write_large({folder!r}, {share})")
+            figures = printed(f"tables_ours.train_under_cap({folder!r})")
         rows[f"{figures[0]:,.0f} rows"] = dict(
             zip(("table, MiB", "heap cap, MiB", "seconds"), figures[1:], strict=True)
         )
-    _table("convert, fit and one shuffled epoch", rows)
+    table("convert, fit and one shuffled epoch", rows)
     tenth, whole = rows.values()
-    _verdict("the table over the cap", whole["table, MiB"] / whole["heap cap, MiB"], least=4)
-    _verdict("the time for ten times the rows", whole["seconds"] / tenth["seconds"], most=12)
+    verdict("the table over the cap", whole["table, MiB"] / whole["heap cap, MiB"], least=4)
+    verdict("the time for ten times the rows", whole["seconds"] / tenth["seconds"], most=12)
 
 
 def batches():
     contenders = {"ours": "ours", "DataLoader": "data_loader", "tf.data": "tf_data", "Grain": "grain"}
     row = {title: measure(f"loaders.{each}").warm * BATCH_SIZE / ITEMS * 1e6 for title, each in contenders.items()}
-    _table("warm, µs a batch", {f"{BATCH_SIZE} shuffled rows": row})
+    table("warm, µs a batch", {f"{BATCH_SIZE} shuffled rows": row})
     ours = row.pop("ours")
-    _verdict("against the fastest peer", min(row.values()) / ours, least=4)
+    verdict("against the fastest peer", min(row.values()) / ours, least=4)
 
 
 def images():
@@ -229,17 +173,17 @@ def images():
         for title, resizes in {"crop, flip, scale to floats": False, "the same, and resize": True}.items()
     }
     with tempfile.TemporaryDirectory() as folder:
-        _printed(f"images.write_photos({folder!r})")
+        printed(f"images.write_photos({folder!r})")
         rows["decode and resize JPEG files"] = {"ours": per_image("decode_ours", folder)} | {
             f"{title}{', by hand' * reduces}": per_image(contender, folder, reduces)
             for reduces in (False, True)
             for title, contender in {"tf.data": "decode_tf_data", "DataLoader": "decode_data_loader"}.items()
         }
-    _table("warm, µs an image", rows)
+    table("warm, µs an image", rows)
     for (title, row), target in zip(rows.items(), (5, 5, 1.5), strict=True):
         ours = row.pop("ours")
-        _verdict(f"{title}, against the faster peer", min(row["tf.data"], row["DataLoader"]) / ours, least=target)
-        _verdict("and against the fastest tuned by hand", min(row.values()) / ours, least=target)
+        verdict(f"{title}, against the faster peer", min(row["tf.data"], row["DataLoader"]) / ours, least=target)
+        verdict("and against the fastest tuned by hand", min(row.values()) / ours, least=target)
 
 
 def processes():
@@ -247,46 +191,46 @@ def processes():
         title: measure("workers.python_action", depth).cold
         for title, depth in {"serial": 0, "two processes": 2}.items()
     }
-    _table("seconds, the workers' start included", {"a pure-Python action": row})
-    _verdict("two processes", row["serial"] / row["two processes"], least=1.7)
+    table("seconds, the workers' start included", {"a pure-Python action": row})
+    verdict("two processes", row["serial"] / row["two processes"], least=1.7)
 
 
 def fashion():
-    accuracy, spent = _printed("images.fashion()")
-    _table("Fashion-MNIST", {"a CNN with augmentation": {"test accuracy, %": accuracy * 100, "seconds": spent}})
-    _verdict("the accuracy over 90%", accuracy / 0.9, least=1)
+    accuracy, spent = printed("images.fashion()")
+    table("Fashion-MNIST", {"a CNN with augmentation": {"test accuracy, %": accuracy * 100, "seconds": spent}})
+    verdict("the accuracy over 90%", accuracy / 0.9, least=1)
 
 
 def command():
     timings = {"ours": measure("sine.ours"), "Keras fit": measure("sine.keras_fit")}
     warm, cold = ({title: each[part] for title, each in timings.items()} for part in (1, 0))
-    _table(
+    table(
         "Kur's tutorial",
         {
             "warm, ms an epoch": {title: each * 1e3 for title, each in warm.items()},
             "cold, seconds for ten epochs": cold,
         },
     )
-    _verdict("a warm epoch", warm["Keras fit"] / warm["ours"], least=10)
+    verdict("a warm epoch", warm["Keras fit"] / warm["ours"], least=10)
 
 
 def sweep():
     row = {
-        title: _printed(f"sweeps.timed({side!r})")[0] for title, side in {"ours": "ours", "Keras fit": "keras"}.items()
+        title: printed(f"sweeps.timed({side!r})")[0] for title, side in {"ours": "ours", "Keras fit": "keras"}.items()
     }
-    _table("seconds, start-up included", {"24 trials in two processes": row})
-    _verdict("the sweep", row["Keras fit"] / row["ours"], least=10)
+    table("seconds, start-up included", {"24 trials in two processes": row})
+    verdict("the sweep", row["Keras fit"] / row["ours"], least=10)
 
 
 def ray():
-    start, each_batch, here, there = _printed("workers.ray_costs()")
+    start, each_batch, here, there = printed("workers.ray_costs()")
     figures = {
         "starting a local Ray and two actors, s": start,
         "a small batch's round trip, ms": each_batch * 1e3,
         "a pure-Python job here, s": here,
         "the same on two running actors, s": there,
     }
-    _table("Ray", {title: {"measured": each} for title, each in figures.items()})
+    table("Ray", {title: {"measured": each} for title, each in figures.items()})
     print(f"- with its start, Ray pays from a job of about {start / (1 - there / here):.0f} s")
 
 
@@ -295,7 +239,7 @@ def interfaces():
     print(f"|{' --- |' * 10}")
     for title, (peer, size, target, _) in CASES.items():
         if re.search(os.environ.get("ONLY", ""), title):
-            ours_tenth, _, theirs_tenth, _, ours, peak, theirs, their_peak = _printed(f"interfaces.measure({title!r})")
+            ours_tenth, _, theirs_tenth, _, ours, peak, theirs, their_peak = printed(f"interfaces.measure({title!r})")
             ratios = f"{theirs / ours:.2f}× | {theirs_tenth / ours_tenth:.2f}× | {ours / ours_tenth:.1f}"
             peaks = f"{peak:.0f} | {their_peak:.0f}"
             verdict = f"{target}×{', missed' * (min(theirs / ours, theirs_tenth / ours_tenth) < target)}"
@@ -312,30 +256,5 @@ def imports():
     compileall.compile_dir(Path(batchflow_lite.__file__).parent, quiet=1)  # as an installation does
     start_up = cost("pass")
     row = {name: (cost(f"import {name}") - start_up) * 1e3 for name in ("batchflow_lite", "numpy")}
-    _table("ms", {"import": row})
-    _verdict("our time over NumPy's", row["batchflow_lite"] / row["numpy"], most=2)
-
-
-SUITES = {
-    suite.__name__: suite
-    for suite in (
-        small,
-        large,
-        convolutional,
-        unfused,
-        validation,
-        memory,
-        tables,
-        reading,
-        large_tables,
-        batches,
-        images,
-        processes,
-        fashion,
-        command,
-        sweep,
-        ray,
-        interfaces,
-        imports,
-    )
-}
+    table("ms", {"import": row})
+    verdict("our time over NumPy's", row["batchflow_lite"] / row["numpy"], most=2)

@@ -34,8 +34,6 @@ class Workload:
             "norm": lambda _: [layers.BatchNormalization()],
             "conv": lambda filters: [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPool2D()],
             "flatten": lambda _: [layers.Flatten()],
-            "gru": lambda units: [layers.GRU(units)],
-            "lstm": lambda units: [layers.LSTM(units)],
         }
         hidden = [layer for kind, size in self.layers for layer in makers[kind](size)]
         return keras.Sequential([keras.Input(self.item_shape), *hidden, layers.Dense(1)])
@@ -48,13 +46,9 @@ SMALL = {
     "MLP 20-64-1, dropout": Workload((20,), (("dense", 64), ("dropout", 0.2)), 5000, 32),
     "MLP 16-32-1, batch norm": Workload((16,), (("dense", 32), ("norm", 0)), 5000, 64),
 }
-LARGE = {
-    "MLP 784-512-256-1": Workload((784,), (("dense", 512), ("dense", 256)), 6000, 128),
+WORKLOADS = SMALL | {
     "CNN 16-32 on 28×28": Workload((28, 28, 1), (("conv", 16), ("conv", 32), ("flatten", 0)), 2000, 64),
-    "GRU(32) on 32×8": Workload((32, 8), (("gru", 32),), 3000, 64),
-    "LSTM(32) on 32×8": Workload((32, 8), (("lstm", 32),), 3000, 64),
 }
-WORKLOADS = SMALL | LARGE
 
 #: A table of 10,000 rows, of which a fifth is held out for validation.
 TABLE, HELD_OUT, TABLE_EPOCHS = SMALL["MLP 8-64-64-1"], 2000, 50

@@ -47,6 +47,7 @@ class RunContext:
     first_batch: int = 0
     total: int | None = None
     batch_sizes: tuple[int, ...] = ()
+    has_buckets: bool = False
     #: The error of a step that ran late. It names its own batch, not the current one when it was raised.
     deferred_error: Exception | None = None
     _sources: dict[Any, tuple[Any, dict[str, Column]]] = field(default_factory=dict)

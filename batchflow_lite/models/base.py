@@ -126,7 +126,7 @@ class BatchInfo(NamedTuple):
 
     #: The numbers of items that batches have, largest first.
     sizes: tuple[int, ...] = ()
-    #: Whether the length of sequences changes from batch to batch. `None` if they are of any length in the dataset.
+    #: Whether the length of sequences changes from batch to batch. `None` if it may.
     is_ragged: bool | None = False
 
 

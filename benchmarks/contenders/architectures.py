@@ -3,15 +3,16 @@
 A contender does its imports, which are not timed, and returns a function to train an epoch and one to predict.
 """
 
+import gc
 import resource
 from time import perf_counter
 
 import keras
 import numpy as np
 
-from benchmarks.architectures import ARCHITECTURES, STEPS
+from benchmarks.architectures import ARCHITECTURES, STEPS, wide
 
-_WARM_SECONDS = 1.0
+_WARM_SECONDS = 0.6
 
 
 def padded(sequences):
@@ -85,11 +86,26 @@ def _seconds(function):
 
 
 def _warm(function):
-    """The ms of a step in the fastest of the epochs that fit in a second."""
+    """The ms of a step in the fastest of the epochs that fit in `_WARM_SECONDS`."""
     times = [_seconds(function)]
     while sum(times) < _WARM_SECONDS:
         times.append(_seconds(function))
     return min(times) / STEPS * 1e3
+
+
+def _peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def many_models(contender):
+    """Print the MiB by which each further model raises the peak."""
+    peaks = []
+    for width in range(8, 58):
+        architecture = wide(width, 8)
+        contender(architecture.network(), *architecture.data(), architecture.batch_size)[0]()
+        gc.collect()
+        peaks.append(_peak())
+    print((peaks[-1] - peaks[-41]) / 40)
 
 
 def measure(contender, name):
@@ -97,7 +113,6 @@ def measure(contender, name):
     keras.utils.set_random_seed(0)
     architecture = ARCHITECTURES[name]
     train, predict = contender(architecture.network(), *architecture.data(), architecture.batch_size)
-    first, warm = _seconds(train), _warm(train)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    first, warm, peak = _seconds(train), _warm(train), _peak()
     predict()
     print(first, warm, _warm(predict), peak)

@@ -7,11 +7,6 @@ from torch import nn
 from benchmarks.workloads import WORKLOADS
 
 
-class LastOutput(nn.Module):
-    def forward(self, result):
-        return result[0][:, -1]
-
-
 def _network(workload, example):
     network = nn.Sequential()
     for kind, size in (*workload.layers, ("output", 1)):
@@ -20,8 +15,6 @@ def _network(workload, example):
             network.extend([nn.Linear(shape[1], size), *[nn.ReLU()] * (kind == "dense")])
         elif kind == "conv":
             network.extend([nn.Conv2d(shape[1], size, 3), nn.ReLU(), nn.MaxPool2d(2)])
-        elif kind in ("gru", "lstm"):
-            network.extend([getattr(nn, kind.upper())(shape[2], size, batch_first=True), LastOutput()])
         else:
             others = {"dropout": nn.Dropout(size), "norm": nn.BatchNorm1d(shape[1]), "flatten": nn.Flatten()}
             network.append(others[kind])

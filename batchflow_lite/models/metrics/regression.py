@@ -21,7 +21,7 @@ from batchflow_lite.models.metrics.base import (
 from batchflow_lite.rows import Array
 
 _TARGET, _ERROR, _ABSOLUTE = range(3)
-_CHUNK = 8192
+_CHUNK = 2**15
 _ONES = np.ones(_CHUNK)
 
 
@@ -56,29 +56,31 @@ class RegressionMetrics(Metrics):
             own_weights = None if weights is None else weights[rows]
             if not chunk._start(targets[rows], predictions[rows], own_weights, keep_errors):
                 _refuse_infinite(targets, predictions)
+                raise OverflowError("An error is too large for a float.")
             if start:
                 self.update(chunk)
 
     def _start(self, targets: np.ndarray, predictions: np.ndarray, weights: Any, keep_errors: bool) -> bool:
         """Summarize these items, and say whether they are finite."""
-        values = np.empty((3, *targets.shape))
-        values[_TARGET], values[_ERROR] = targets, predictions
-        if not np.isfinite(values[:2]).all():
+        values = np.empty((2, *targets.shape))
+        values[_TARGET] = targets
+        with np.errstate(invalid="ignore"):
+            np.subtract(predictions, values[_TARGET], out=values[_ERROR], dtype=float, casting="unsafe")
+        values = values.reshape(2, len(targets), -1)
+        absolute = np.abs(values[_ERROR])
+        self._largest = absolute.max(0)
+        if not np.isfinite(self._largest).all():
             return False
-        values[_ERROR] -= values[_TARGET]
-        np.abs(values[_ERROR], out=values[_ABSOLUTE])
-        values = values.reshape(3, len(targets), -1)
 
         weights = _ONES[: len(targets)] if weights is None else weights
         self._weight = float(weights.sum())
-        self._largest = values[_ABSOLUTE].max(0)
-        self._errors = [(values[_TARGET].copy(), values[_ERROR].copy(), weights)] if keep_errors else None
+        self._errors = [(values[_TARGET], values[_ERROR], weights)] if keep_errors else None
         # Means and squared deviations merge without the loss of precision that sums of squares suffer.
-        first = values[:, :1].copy()  # subtracted, so that a constant target has a variance of exactly zero
-        values -= first
-        shift = weights @ values / (self._weight or 1)
-        values -= shift[:, None]
-        self._mean, self._deviation = first[:, 0] + shift, weights @ np.square(values, out=values)
+        centered = values - values[:, :1]  # so that a constant target has a variance of exactly zero
+        shift = weights @ centered / (self._weight or 1)
+        centered -= shift[:, None]
+        self._mean = np.vstack([values[:, 0] + shift, weights @ absolute / (self._weight or 1)])
+        self._deviation = np.vstack([weights @ np.square(centered, out=centered), np.zeros_like(self._largest)])
         return True
 
     def update(self, other: Self) -> None:

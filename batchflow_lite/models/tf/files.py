@@ -17,11 +17,11 @@ import numpy as np
 
 from batchflow_lite.config import Config
 from batchflow_lite.errors import UntrustedFileError
-from batchflow_lite.fingerprint import fingerprint
+from batchflow_lite.fingerprint import fingerprint, is_from_keras
 from batchflow_lite.models.fused.feeds import fill
 from batchflow_lite.models.tf import internals, subclassed
 from batchflow_lite.models.tf.config import KEYS, apply_input_config
-from batchflow_lite.models.tf.fingerprint import excluded_from_weight_decay, parts_in
+from batchflow_lite.models.tf.fingerprint import excluded_from_weight_decay, is_standard, parts_in
 from batchflow_lite.models.tf.internals import layers_in
 from batchflow_lite.models.tf.network import Network, in_precision
 from batchflow_lite.models.tf.state import get_state
@@ -188,12 +188,14 @@ def _built_model(network: Network) -> keras.Model:
 
 
 def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mode: bool) -> keras.Model:
-    """Write the model, and give the copy that is read back."""
+    """Write the model, and give the copy that is read back. A stack of Keras's plain layers needs no such check."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*includes a `lambda`")
             warnings.filterwarnings("ignore", ".*has not yet been built")  # its own step has built it, with no call
             keras.saving.save_model(network.model, path)
+        if all(is_standard(each) and not isinstance(each, keras.Function) for each in parts_in(network.model)):
+            return network.model
         with in_precision(network.precision), internals.safe_mode(safe_mode):
             copy = _load(path, custom, safe_mode)
         # A call would change the layers' states. A model's own step may be fed what `call` does not take.
@@ -244,7 +246,7 @@ def users_objects(model: keras.Model) -> dict[str, Any]:
     custom: dict[str, Any] = {}
     for each in parts_in(model):
         each = each if inspect.isfunction(each) else type(each)
-        if not (each.__module__ or "").startswith("keras."):
+        if not is_from_keras(each):
             custom |= {each.__name__: each, keras.saving.get_registered_name(each): each}
     return custom
 
@@ -259,7 +261,7 @@ def _lambdas_by_name(model: keras.Model, custom: dict[str, Any]) -> Iterator[Non
                 warnings.simplefilter("ignore")
                 config = layer.get_config()
             for key, function in [("function", layer.function), ("output_shape", internals.lambda_output_shape(layer))]:
-                if callable(function) and not getattr(function, "__module__", "").startswith("keras."):
+                if callable(function) and not is_from_keras(function):
                     config[key] = f"{key} {len(custom)}"
                     custom[config[key]] = function
             patches.enter_context(replaced(layer, "get_config", config.copy))
@@ -268,7 +270,7 @@ def _lambdas_by_name(model: keras.Model, custom: dict[str, Any]) -> Iterator[Non
 
 def _as_plain(value: Any) -> Any:
     """A config with Keras's own losses, optimizers and schedules as text, so that it needs no pickle."""
-    if isinstance(value, _KERAS_OBJECTS) and type(value).__module__.startswith("keras."):
+    if isinstance(value, _KERAS_OBJECTS) and is_from_keras(type(value)):
         tagged = _KERAS_TAG, json.dumps(keras.saving.serialize_keras_object(value))
         try:
             read_config(tagged)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
 from batchflow_lite.config import Config
-from batchflow_lite.fingerprint import Fingerprint, fingerprint, is_keras_object
+from batchflow_lite.fingerprint import Fingerprint, fingerprint, is_from_keras, is_keras_object
 from batchflow_lite.models.tf import internals
 from batchflow_lite.models.tf.config import KEYS
 from batchflow_lite.models.tf.network import Network
@@ -24,6 +25,11 @@ _INCIDENTAL = ("name", "shared_object_id", "build_config", "module", "registered
 _LAYER_PARTS = (keras.Operation, keras.Initializer, keras.Regularizer, keras.constraints.Constraint)
 #: These do not change what training computes.
 _NOT_TRAINING = ("output", "predictions", "device", "jit_compile")
+#: Keras's layers of these families compute what their config and their variables say. Others hold more.
+_FAMILIES = re.compile(
+    r"keras\..*\.(activations|attention|convolutional|core|merging|models|normalization|pooling|regularization"
+    r"|rescaling|reshaping|rnn)\b"
+)
 OPTIMIZER = "the optimizer's settings"
 
 
@@ -89,6 +95,16 @@ def settings_in(network: Network, also: Sequence[Any] = ()) -> list[Any]:
     settings = [network.config.get(key) for key in KEYS if key not in _NOT_TRAINING]
     rules = [(each.regularizer, each.constraint) for each in network.model.weights]
     return _leaves([settings, network.loss, optimizer, rate, rules, also])
+
+
+def is_standard(value: Any) -> bool:
+    """Whether it is a plain value, or Keras's own and described by its config."""
+    if isinstance(value, keras.Layer):
+        return bool(_FAMILIES.match(type(value).__module__)) and type(value) is not keras.layers.Lambda
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return module in ("builtins", "numpy") or (
+        is_from_keras(value) and "<locals>" not in getattr(value, "__qualname__", "")
+    )
 
 
 def parts_in(model: keras.Model) -> list[Any]:
@@ -198,5 +214,5 @@ def _describe(label: str, value: Any) -> dict[str, Any]:
         function = None if _is_users(value.function) else value.function
         return facts | {f"{label}/function": fingerprint((function, dict(value.arguments)))}
     # The configs of users' layers may fail or vary, and a nested model is described through its layers.
-    is_stable = type(value).__module__.startswith("keras.") and not isinstance(value, keras.Model)
+    is_stable = is_from_keras(type(value)) and not isinstance(value, keras.Model)
     return _describe(label, value.get_config()) | facts if is_stable and hasattr(value, "get_config") else facts

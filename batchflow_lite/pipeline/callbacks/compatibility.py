@@ -6,7 +6,7 @@ from typing import Any
 
 from batchflow_lite.expressions import Resource
 from batchflow_lite.expressions.names import Option
-from batchflow_lite.fingerprint import Fingerprint
+from batchflow_lite.fingerprint import Fingerprint, is_from_keras
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.parallel.ordering import ProcessLocal
 from batchflow_lite.pipeline.callbacks.periodic import Every
@@ -67,9 +67,7 @@ def _only_observes(node: PlanNode, state: State) -> bool:
         return False
     arguments = node.function, node.args, node.kwargs if isinstance(node, CallStep) else {}
     reads = {kind for kind, _ in state.binder().effects_of(arguments).reads}
-    leads_to_state = (
-        isinstance(each, ProcessLocal) or type(each).__module__.startswith("keras.") for each in reachable(arguments)
-    )
+    leads_to_state = (isinstance(each, ProcessLocal) or is_from_keras(type(each)) for each in reachable(arguments))
     return reads.isdisjoint([Resource.BATCH, Resource.MODEL, Resource.DATASET]) and not any(leads_to_state)
 
 

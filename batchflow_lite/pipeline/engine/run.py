@@ -236,9 +236,15 @@ class Run:
 
 
 def _run_context(state: State, iterator: BatchIterator) -> RunContext:
-    cursor = iterator.cursor
+    cursor, has_buckets = iterator.cursor, iterator.schedule.lengths is not None
     return RunContext(
-        cursor.seed, state.pipeline, state.dataset, cursor.first_batch, iterator.total, iterator.batch_sizes
+        cursor.seed,
+        state.pipeline,
+        state.dataset,
+        cursor.first_batch,
+        iterator.total,
+        iterator.batch_sizes,
+        has_buckets,
     )
 
 

@@ -155,8 +155,10 @@ class ModelStep(Step):
 
 def _is_ragged(context: BindContext) -> bool | None:
     if padding := [each for each in context.earlier if isinstance(each.step, PadSequences)]:
-        return not all(each.rowwise for each in padding)
-    return None if any(getattr(each.values, "dtype", None) == object for each in context.columns) else False  # noqa: E721
+        may_vary = not all(each.rowwise for each in padding)
+    else:
+        may_vary = any(getattr(getattr(each.values, "dtype", None), "hasobject", False) for each in context.columns)
+    return (context.run.has_buckets or None) if may_vary else False
 
 
 def training_steps(plan: Plan) -> list[ModelStep]:

@@ -10,7 +10,8 @@ from batchflow_lite.data.batch import RunContext, index_of
 from batchflow_lite.data.batch_factory import batch_factory
 from batchflow_lite.errors import ItemError, SkipBatchException
 from batchflow_lite.expressions import Resource
-from batchflow_lite.pipeline.core import BindContext, BoundStep, PipelineState, State, Step, bind_all, run_all
+from batchflow_lite.pipeline.core import BindContext, BoundStep, State, Step, bind_all, run_all
+from batchflow_lite.pipeline.core.plan import PipelineState
 from batchflow_lite.pipeline.steps.combining import Join, Merge, Rebatch
 
 #: Users' own steps get the run's batch size instead, since they may load large items.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import OrderedDict
 from typing import Any
 
@@ -17,11 +16,6 @@ from batchflow_lite.rng import digest
 MAX_PROGRAMS = 32
 #: A kept program keeps its first model's variables in memory. Larger models gain little by sharing anyway.
 MAX_WEIGHTS = 2_000_000
-#: Keras's layers of these families compute what their config and their variables say. Others hold more.
-_FAMILIES = re.compile(
-    r"keras\..*\.(activations|attention|convolutional|core|merging|models|normalization|pooling|regularization"
-    r"|rescaling|reshaping|rnn)\b"
-)
 
 _programs: OrderedDict[str, tuple[GraphProgram, dict[int, int]]] = OrderedDict()
 
@@ -31,8 +25,8 @@ def signature(network: Network, trains: bool, request: Any) -> str | None:
     model, config = network.model, network.config
     operations = [config.get("predictions"), config.get("output")]
     if (
-        not all(map(_is_standard, model_fingerprint.parts_in(model)))
-        or not all(map(_is_standard, model_fingerprint.settings_in(network, also=operations)))
+        not all(map(model_fingerprint.is_standard, model_fingerprint.parts_in(model)))
+        or not all(map(model_fingerprint.is_standard, model_fingerprint.settings_in(network, also=operations)))
         or network.strategy is not None
         or network.own_methods
         or model.count_params() > MAX_WEIGHTS
@@ -73,16 +67,6 @@ def put(key: str | None, program: GraphProgram, network: Network, trains: bool) 
             _programs[key] = program, places
             if len(_programs) > MAX_PROGRAMS:
                 _programs.popitem(last=False)
-
-
-def _is_standard(value: Any) -> bool:
-    """Whether it is a plain value, or Keras's own and described by its config."""
-    if isinstance(value, keras.Layer):
-        return bool(_FAMILIES.match(type(value).__module__)) and type(value) is not keras.layers.Lambda
-    module = getattr(value, "__module__", None) or type(value).__module__
-    return module in ("builtins", "numpy") or (
-        module.startswith("keras.") and "<locals>" not in getattr(value, "__qualname__", "")
-    )
 
 
 def _variables(network: Network, trains: bool) -> list[Any]:

@@ -123,13 +123,16 @@ class Compiler:
         return [each._replace(dtype=floats) if each.dtype.kind == "f" else each for each in feeds]
 
     def _sequences(self, mapping: FeedMapping, batches: BatchInfo) -> list[int]:
-        """The feeds of a recurrent model whose length will change, so that the first batch needs no own program."""
-        network = self._network
-        if batches.is_ragged is False or not any(isinstance(each, keras.layers.RNN) for each in network.layers):
-            return []
-        numbers = numbers_in(mapping.inputs)
-        if len(numbers) == 1 and batches.is_ragged:
+        """The feeds whose length is open from the first batch on, which then needs no program of its own.
+
+        Where it only may change, that is for recurrent models, which lose least in a plain graph.
+        """
+        network, numbers = self._network, numbers_in(mapping.inputs)
+        if batches.is_ragged and len(numbers) == 1:
             return numbers
+        is_recurrent = any(isinstance(each, keras.layers.RNN) for each in network.layers)
+        if not (batches.is_ragged or (batches.is_ragged is None and is_recurrent)):
+            return []
         expected = keras.tree.flatten(network.expected_inputs)
         pairs = zip(keras.tree.flatten(mapping.inputs), expected, strict=False)
         return [number for number, each in pairs if each is not None and each.shape[1:2] == (None,)]

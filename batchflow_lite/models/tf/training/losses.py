@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from batchflow_lite.errors import check_names
+from batchflow_lite.fingerprint import is_from_keras
 from batchflow_lite.models.config import look_up, name_and_options, names_one_loss
 from batchflow_lite.models.fused.feeds import InputConfig
 from batchflow_lite.models.shapes import STATE_THE_SHAPE, shape_error, shapes_match
@@ -85,7 +86,7 @@ class OutputLoss:
 
     def __init__(self, kind: Any, options: dict[str, Any], weight: float = 1) -> None:
         self.weight = weight
-        if inspect.isfunction(kind) and kind.__module__.startswith("keras.") and not options:
+        if inspect.isfunction(kind) and is_from_keras(kind) and not options:
             kind = kind.__name__
         if isinstance(kind, str):
             kind = look_up("loss", kind, _KERAS_NAMES | _SHORT_NAMES)
