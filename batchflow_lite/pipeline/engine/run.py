@@ -236,7 +236,7 @@ class Run:
 
 
 def _run_context(state: State, iterator: BatchIterator) -> RunContext:
-    cursor, has_buckets = iterator.cursor, iterator.schedule.lengths is not None
+    cursor, sizes, has_buckets = iterator.cursor, iterator.batch_sizes, iterator.schedule.lengths is not None
     return RunContext(
         cursor.seed,
         state.pipeline,
