@@ -261,5 +261,4 @@ def _read_digest(path: Path, *version: int) -> str:
 
 def data_files(strings: Iterable[str]) -> list[str]:
     """Those of these strings that are the paths of files with some content."""
-    named = (each for each in strings if "." in each[-12:] and os.path.isfile(each))  # noqa: PTH113  # it never raises
-    return sorted(each for each in named if Path(each).stat().st_size)
+    return sorted(each for each in filter(os.path.isfile, strings) if Path(each).stat().st_size)

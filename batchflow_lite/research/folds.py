@@ -14,6 +14,7 @@ from batchflow_lite.config import Config
 from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.data.splits import refuse_missing_part
 from batchflow_lite.data.types import Labels
+from batchflow_lite.fingerprint import fingerprint
 from batchflow_lite.models.base import FusableModel
 from batchflow_lite.pipeline import Pipeline
 from batchflow_lite.pipeline.core import State, state_of
@@ -26,6 +27,8 @@ from batchflow_lite.pipeline.steps.models import training_steps
 from batchflow_lite.research.table import as_frame
 from batchflow_lite.research.trials import run_trials
 from batchflow_lite.rng import derive_seed
+
+_SAMPLE_ITEMS, _SAMPLE_SEEDS = 16, 8
 
 Metric = str | Callable[..., float]
 
@@ -85,6 +88,7 @@ def cross_validate(
         )
     _refuse_validation_on(dataset, state)
     plan = replace(state.plan, steps=tuple(step for step in state.plan.steps if not isinstance(step, SaveModel)))
+    has_default_steps = prepare is None
     if prepare is None:
         first = next(number for number, step in enumerate(plan.steps) if steps[0] in step.walk())
         prepare = state.with_plan(replace(plan, steps=plan.steps[:first], validations=(), intervals=(), after=()))
@@ -96,6 +100,8 @@ def cross_validate(
         settings["target"], target = target, None
     if settings.get("checkpoint") is not None:
         raise ValueError("Folds cannot share a checkpoint. To resume, make each fold a trial of a `Research`.")
+    if has_default_steps:
+        _refuse_augmentation(_fitted(prepare << template.config, folds.cv(0).train) << folds.cv(0).test)
     trial = functools.partial(
         _score_fold, state.with_plan(plan), prepare << {}, folds, name, metrics_by_name(metrics), settings, []
     )
@@ -120,6 +126,17 @@ def _refuse_validation_on(dataset: Dataset, state: State) -> None:
                 "The template's validate_model would choose weights by items that the folds are scored on. "
                 "Validate on other items, such as `dataset.validation`, and cross-validate `dataset.train`."
             )
+
+
+def _refuse_augmentation(held_out: Pipeline) -> None:
+    """Random steps show in a batch that changes with the seed."""
+    batches = ((held_out << {}).next_batch(_SAMPLE_ITEMS, seed=seed, shuffle=False) for seed in range(_SAMPLE_SEEDS))
+    values = ([getattr(batch, name, None) for name in batch.components] for batch in batches)
+    if len({fingerprint([each for each in found if isinstance(each, np.ndarray)]) for found in values}) > 1:
+        raise ValueError(
+            "The template's steps are random, so the held-out items would be scored with augmentation. "
+            "Give `prepare=` the steps that those items should go through."
+        )
 
 
 def _score_fold(

@@ -4,9 +4,10 @@ from sklearn.linear_model import SGDRegressor
 from sklearn.metrics import mean_absolute_error, r2_score
 from sklearn.preprocessing import StandardScaler
 
-from batchflow_lite import B, Dataset, Pipeline, V
+from batchflow_lite import B, Dataset, Pipeline, R, V
 from batchflow_lite.models import SklearnModel
 from batchflow_lite.research import cross_validate
+from tests.numpy_model import NumpyModel
 from tests.support import linear, table
 
 
@@ -62,3 +63,10 @@ def test_only_other_items_may_choose_the_weights():
     metrics = [lambda a, b: 1.0, lambda a, b: 2.0]
     scores = cross_validate(template, dataset.train, metrics, n_splits=2, batch_size=6, prefetch=1, target="threads")
     assert scores.to_numpy().tolist() == [[1, 2]] * 2
+
+
+def test_augmentation_is_not_applied_to_held_out_items_unasked():
+    template = Pipeline().update(B.x, B.x + R("normal")).init_model("net", NumpyModel).train_model("net", B.x, B.y)
+    with pytest.raises(ValueError, match="prepare="):
+        cross_validate(template, table(), n_splits=2, batch_size=8)
+    assert len(cross_validate(template, table(), n_splits=2, batch_size=8, prepare=Pipeline())) == 2

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import math
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -165,12 +166,14 @@ class Checkpoint(Callback):
         self._next = self._iterator.next_multiple(self._every)
 
     def _files_read(self) -> list[str]:
-        """A file that the run has written, such as a log, decides nothing. Code counts by its fingerprint."""
+        """A file that the run has written, such as a log, decides nothing. Modules count by their fingerprint."""
         folder = self._folder.absolute()
+        files = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+        modules = {os.path.abspath(each) for each in files if isinstance(each, str)}  # noqa: PTH100
         return [
             path
             for path in sorted(self._files.read_and_written()[0])
-            if not path.endswith(".py") and not Path(path).absolute().is_relative_to(folder)
+            if str(Path(path).absolute()) not in modules and not Path(path).absolute().is_relative_to(folder)
         ]
 
     def _read_latest(self, trust: bool) -> tuple[Path | None, Any]:

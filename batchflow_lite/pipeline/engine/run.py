@@ -236,16 +236,8 @@ class Run:
 
 
 def _run_context(state: State, iterator: BatchIterator) -> RunContext:
-    cursor, sizes, has_buckets = iterator.cursor, iterator.batch_sizes, iterator.schedule.lengths is not None
-    return RunContext(
-        cursor.seed,
-        state.pipeline,
-        state.dataset,
-        cursor.first_batch,
-        iterator.total,
-        iterator.batch_sizes,
-        has_buckets,
-    )
+    cursor, sizes, buckets = iterator.cursor, iterator.batch_sizes, iterator.schedule.lengths is not None
+    return RunContext(cursor.seed, state.pipeline, state.dataset, cursor.first_batch, iterator.total, sizes, buckets)
 
 
 def _read_prefetch(options: Mapping[str, Any]) -> tuple[int, str | None]:
