@@ -61,7 +61,7 @@ def inner_loop(
     """Stands in for `RNN.inner_loop`. In a plain graph, give the usual `batch_size` to have XLA compile the loop."""
     if not _is_plain(layer, sequences, mask, training):
         return original(layer, sequences, initial_state, mask, training)
-    cell, states = layer.cell, tf.nest.flatten(initial_state)
+    cell, states = layer.cell, [tf.convert_to_tensor(each) for each in tf.nest.flatten(initial_state)]
     kernel, recurrent_kernel = map(tf.convert_to_tensor, (cell.kernel, cell.recurrent_kernel))
     bias = tf.convert_to_tensor(cell.bias) if cell.use_bias else tf.zeros(kernel.shape[1], kernel.dtype)
     order = gradient_order([sequences, *states, kernel, recurrent_kernel, bias])
