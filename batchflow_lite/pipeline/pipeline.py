@@ -29,6 +29,7 @@ from batchflow_lite.pipeline.data_builder import DataBuilder
 from batchflow_lite.pipeline.engine import fitting, single_batch
 from batchflow_lite.pipeline.engine.profile import Profile
 from batchflow_lite.pipeline.engine.run import Run
+from batchflow_lite.pipeline.engine.sampling import refuse_new_buckets
 from batchflow_lite.pipeline.engine.scoring import Scorer, as_asked
 from batchflow_lite.pipeline.inspection.explain import explain
 from batchflow_lite.pipeline.inspection.history import histories
@@ -318,6 +319,8 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         """
         if self._open is None or self._open[0] != (args, options) or self._open[1].bound_plan.context.has_stale_models:
             settings, continues = self._read(args, options), self._open is not None
+            if self._open is not None and self._state.cursor.offset:
+                refuse_new_buckets(self._read(*self._open[0]), settings)
             run = self._start(self._plan.steps, settings, default_epochs=None, yields=True, continues=continues)
             self._open = (args, options), run
         try:

@@ -54,6 +54,14 @@ class Tokenization:
         named = (number for number in map(compiled.token_to_id, _PAD_TOKENS) if number is not None)
         return cls(json, next(named, None) if padding is None else padding.pad_id)
 
+    def special_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that it adds before and after every text, such as those of `[CLS]` and `[SEP]`."""
+        tokenizer = _compile(self.json)
+        last_token = tokenizer.id_to_token(max(tokenizer.get_vocab().values()))
+        added, ids = (list(each.ids) for each in tokenizer.encode_batch(["", f"a 0 {last_token}"]))
+        count = next((n for n, each in enumerate(added) if ids[n] != each), len(added))
+        return added[:count], added[count:]
+
     def forward(self, name: str) -> Function:
         tokenizer, empty = _compile(self.json), self.empty
 

@@ -124,3 +124,17 @@ def test_mistakes_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ValueError, match="as a tokenizer"):
         Pipeline().tokenize("text", pretrained=tmp_path)
+
+
+@pytest.mark.parametrize("side", ["post", "pre"])
+def test_truncation_keeps_the_special_tokens(side, tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({each: n for n, each in enumerate("_[]?bcd")}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing([{"ids": [1]}, {"seq": "A"}, {"ids": [2]}])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    steps = Pipeline().tokenize("text", pretrained=tmp_path, dst="ids")
+    ids = steps.pad_sequences("ids", maxlen=4, truncating=side, value=0)(text=["b c d", "b", "d c b b"]).ids
+    kept = {"post": ([4, 5], [6, 5]), "pre": ([5, 6], [4, 4])}[side]
+    assert ids.tolist() == [[1, *kept[0], 2], [1, 4, 2, 0], [1, *kept[1], 2]]
+    with pytest.raises(ValueError, match="no room for text"):
+        steps.pad_sequences("ids", maxlen=2, value=0)(text="b")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -23,6 +23,16 @@ from batchflow_lite.rng import Seed, read_shuffle
 from batchflow_lite.tables.values import are_missing
 
 _ROUNDING = 1e-6
+
+
+class WindowIndex(DatasetIndex):
+    """The ids of windows. It does not know which of them share rows, so it cannot be split."""
+
+    def _arrange(self, shuffle: Any, stratify: Any, groups: Any) -> NoReturn:
+        raise TypeError(
+            "Windows overlap, so splitting their index would put the same rows in the training and the test data. "
+            "Call `split` or `cv_split` on the dataset of windows, which splits by time."
+        )
 
 
 class WindowDataset(Dataset):
@@ -189,7 +199,7 @@ def make_windows(
     columns = {
         name: WindowedColumn(column, own_rows, starts, steps) for name, (column, own_rows, steps) in parts.items()
     }
-    windows = WindowDataset(len(starts), dataset.batch_class).with_columns(columns)
+    windows = WindowDataset(WindowIndex(len(starts)), dataset.batch_class).with_columns(columns)
     vars(windows).update(dataset._attributes(), _series=series, _starts=starts, _span=span)
     windows.time_steps = {name: len(column.steps) for name, column in columns.items()}
     if dataset.table:

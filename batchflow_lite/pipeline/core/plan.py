@@ -20,6 +20,7 @@ from batchflow_lite.errors import ItemError, SkipBatchException, StopPipeline
 from batchflow_lite.expressions import Binder, Effects
 from batchflow_lite.expressions.binder import Scope
 from batchflow_lite.pipeline.core.variables import Variables
+from batchflow_lite.text.tokenization import Tokenization
 
 _PACKAGE = str(Path(__file__).parents[2] / "_")[:-1]
 MAX_IDS_SHOWN = 8
@@ -143,8 +144,8 @@ class BindContext:
     lineage: dict[str, set[str]] = field(default_factory=dict)
     #: Whether each of those has a time axis, where its step knows.
     time_axes: dict[str, bool] = field(default_factory=dict)
-    #: For each that `tokenize` has made, the id of the padding token, if there is one.
-    pad_ids: dict[str, int | None] = field(default_factory=dict)
+    #: For each that `tokenize` has made, its tokenizer.
+    tokenizers: dict[str, Tokenization] = field(default_factory=dict)
     #: Every column that the batches take rows from.
     columns: list[Column] = field(default_factory=list)
     #: The models that the steps use, by name, and those of them that they train.

@@ -17,11 +17,12 @@ from batchflow_lite.errors import check_names
 from batchflow_lite.expressions import Effects, Resource
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Plan, State, Step
 from batchflow_lite.pipeline.engine.run import Run
-from batchflow_lite.pipeline.steps.column_readers import read_column, read_columns, time_axis_test, time_steps_of
+from batchflow_lite.pipeline.steps.column_readers import read_column, read_columns
 from batchflow_lite.pipeline.steps.columns import CalendarFeatures, ColumnStep, FittedStep, with_formats
 from batchflow_lite.pipeline.steps.models import training_steps
 from batchflow_lite.pipeline.steps.padding import PadSequences
 from batchflow_lite.pipeline.steps.stacking import Stack, Unstack
+from batchflow_lite.pipeline.steps.time_axes import time_axis_test, time_steps_of
 from batchflow_lite.tables.transforms import LEARNERS, Learner, PerTimeStep, per_time_step, row_shape_after
 from batchflow_lite.tables.values import is_ragged
 from batchflow_lite.text.tokenization import TokenizationLearner

@@ -47,6 +47,16 @@ def read_schedule(state: State, options: Mapping[str, Any], default_epochs: int 
     return schedule
 
 
+def refuse_new_buckets(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse options that would put the items of an epoch that has begun in other buckets."""
+    changed = [name for name in ("bucket_by", "batch_size") if before.get(name) != now.get(name)]
+    if changed and (before.get("bucket_by") or now.get("bucket_by")):
+        raise ValueError(
+            f"Cannot change `{changed[0]}` in the middle of an epoch that is bucketed by length, because some items "
+            "would be repeated and others skipped. Finish the epoch first, or call reset('iter')."
+        )
+
+
 def _lengths(values: np.ndarray) -> np.ndarray:
     """A number stands for itself, as in a column of durations."""
     if values.dtype.kind in "fiub":

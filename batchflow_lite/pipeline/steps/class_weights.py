@@ -6,7 +6,8 @@ import functools
 import inspect
 import numbers
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,14 @@ def with_class_weights(
     read_feeds: Reader, class_weight: Any, targets: Any, read_targets: Reader | None, context: BindContext
 ) -> Reader:
     """`read_feeds` with sample weights. `read_targets` is for targets that are not among the named feeds."""
+    count = functools.partial(_count_batches, group(targets, Expression), list(context.earlier), context)
+    unchecked: set[Any] = set()
     if isinstance(class_weight, str):
         check_names("class_weight", [class_weight], ["balanced"])
-        find = functools.partial(_balanced, group(targets, Expression), list(context.earlier), context)
+        find = functools.partial(_balanced, count)
     else:
         find = functools.partial(dict, _checked(class_weight))
+        unchecked.update(class_weight)
     table = functools.cache(lambda: _Table(find()))  # at the first batch, so that `explain` counts nothing
 
     def read(batch: Batch) -> Any:
@@ -41,6 +45,9 @@ def with_class_weights(
         given = read_targets(batch) if read_targets else feeds.get("targets", feeds.get("labels"))
         labels = _labels(given)
         weights = table().weights_of(*labels)
+        if unchecked and not labels[1]:
+            _refuse_unknown_classes(unchecked, set(_count(*labels)), count)
+            unchecked.clear()
         name = next((each for each in SAMPLE_WEIGHTS if each in feeds), SAMPLE_WEIGHTS[0])
         if feeds.get(name) is not None:
             own = np.asarray(feeds[name])
@@ -105,12 +112,31 @@ def _labels(targets: Any) -> tuple[np.ndarray, bool]:
     return labels, False
 
 
-def _balanced(targets: Any, earlier: list[BoundStep], context: BindContext) -> dict[Any, float]:
-    """Weights that give each class the same total, and the items a mean of 1."""
+def _count_batches(targets: Any, earlier: list[BoundStep], context: BindContext) -> Iterator[dict[Any, float]]:
+    """The counts of the classes in each batch of the dataset. Raises `TypeError` where they cannot be read ahead."""
     if context.state.dataset is None:
-        raise ValueError("class_weight='balanced' counts the classes of the pipeline's dataset, and it has none.")
-    counts, size = Counter[Any](), max(context.run.batch_sizes, default=1)
-    for found in read_every_batch(context.state, targets, earlier, size, lambda values: _count(*_labels(values))):
+        raise TypeError("class_weight='balanced' counts the classes in the dataset, but this pipeline has no dataset.")
+    size = max(context.run.batch_sizes, default=1)
+    return read_every_batch(context.state, targets, earlier, size, lambda values: _count(*_labels(values)))
+
+
+def _refuse_unknown_classes(named: set[Any], seen: set[Any], count: Callable[[], Iterator[dict[Any, float]]]) -> None:
+    """As in scikit-learn, a key may match no class only if every class has a weight. Reads no more than it must."""
+    with suppress(TypeError):
+        batches = count()
+        while not named <= seen and (found := next(batches, None)) is not None:
+            seen |= found.keys()
+        if named - seen and seen - named:
+            raise ValueError(
+                f"`class_weight` has the class {min(named - seen)!r}, which is not in the training targets. "
+                f"They have classes such as {sorted(seen)[:10]}. Name the classes as they are after any encoding."
+            )
+
+
+def _balanced(count_batches: Callable[[], Iterator[dict[Any, float]]]) -> dict[Any, float]:
+    """Weights that give each class the same total, and the items a mean of 1."""
+    counts = Counter[Any]()
+    for found in count_batches():
         counts.update(found)
     counts = +counts
     return {label: counts.total() / (len(counts) * count) for label, count in counts.items()}

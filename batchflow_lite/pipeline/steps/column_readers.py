@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -45,20 +45,6 @@ def read_columns(batch: Batch, names: Names, read: ColumnReader = read_column, o
         is_timed = over_time and all(each.ndim > 1 for each in columns.values())
         return as_sequences(columns, names, float) if is_timed else as_matrix(columns, float)
     return (np.dstack if over_time else np.column_stack)([each.astype(object) for each in columns.values()])
-
-
-def time_steps_of(dataset: Dataset | None) -> Mapping[str, int]:
-    return {} if dataset is None else dataset.time_steps
-
-
-def time_axis_test(time_steps: Mapping[str, int], context: BindContext) -> Callable[[str, np.ndarray], bool]:
-    """Tells whether a component's second axis is time.
-
-    The dataset and the earlier steps say so for theirs. One that users' code made has it if it is as long as a window.
-    """
-    derived = [name for name, origins in context.lineage.items() if origins <= time_steps.keys()]
-    known, lengths = dict.fromkeys((*time_steps, *derived), True) | context.time_axes, set(time_steps.values())
-    return lambda name, values: values.ndim > 1 and known.get(name, values.shape[1] in lengths)
 
 
 def column_reader(formats: Formats | None, context: BindContext) -> tuple[ColumnReader, bool]:

@@ -111,7 +111,7 @@ class FittedStep(ColumnStep):
                 links.append(Link(sources, destinations, fitted.forward(", ".join(sources)), over_time))
             context.time_axes.update(dict.fromkeys(links[-1].destinations, over_time))
             if isinstance(fitted, Tokenization) and not self.is_inverse:
-                context.pad_ids[destinations[0]] = fitted.pad_id
+                context.tokenizers[destinations[0]] = fitted
         bound = bind_links(self, links, None if self.is_inverse else self.formats, context)
         if self.kind == "transform":  # nothing says that a transformer treats each row alone
             bound.rowwise = False

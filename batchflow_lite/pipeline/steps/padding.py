@@ -29,13 +29,20 @@ class PadSequences(Step):
         minlen, maxlen = read_count(options, "minlen", least=1) or 1, read_count(options, "maxlen", least=1)
         links = []
         for number, (source, destination) in enumerate(zip(self.sources, self.destinations, strict=True)):
-            value = context.pad_ids.get(source, 0) if options["value"] is None else options["value"]
+            tokenizer = context.tokenizers.get(source)
+            pad_id = 0 if tokenizer is None else tokenizer.pad_id
+            value = pad_id if options["value"] is None else options["value"]
             if value is None and not self.masks:
                 raise ValueError(
                     f"The tokenizer of {source!r} has no padding token, so a model would take padding for text. "
                     "Store a mask for the model with mask=, or give the id to pad with as value=."
                 )
             own = options | {"minlen": minlen, "maxlen": maxlen, "value": value or 0}
+            if tokenizer is not None and maxlen is not None:
+                opening, closing = tokenizer.special_ids()
+                if maxlen <= (count := len(opening) + len(closing)):
+                    raise ValueError(f"maxlen={maxlen} leaves no room for text beside the {count} special tokens.")
+                own["keep"] = closing if options["truncating"] == "post" else opening
             links.append((source, (destination, *self.masks[number : number + 1]), own))
             context.lineage[destination] = context.origins_of([source])
             context.time_axes.update(dict.fromkeys(links[-1][1], True))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from batchflow_lite.data.dataset import Dataset
 from batchflow_lite.expressions import Effects, Resource
 from batchflow_lite.expressions.tree import describe
 from batchflow_lite.pipeline.core import BindContext, BoundStep, Step
-from batchflow_lite.pipeline.steps.column_readers import Formats, Names, column_reader, time_axis_test, time_steps_of
+from batchflow_lite.pipeline.steps.column_readers import Formats, Names, column_reader
 from batchflow_lite.pipeline.steps.columns import ColumnStep
 from batchflow_lite.pipeline.steps.models import ModelStep
+from batchflow_lite.pipeline.steps.time_axes import time_axis_test, time_steps_of
 from batchflow_lite.tables.values import as_matrix, as_sequences
 
 
@@ -43,19 +45,29 @@ class Stack(ColumnStep):
         known = [context.time_axes.get(name, name in time_steps or None) for name in sources]
         if any(known) or None not in known:
             context.time_axes[destination] = any(known)
+        step = _CopyingStack(**vars(self)) if _is_edited_before_inverse(self, context) else self
+        copies = [_copy_name(destination)] * isinstance(step, _CopyingStack)
 
         def run(batch: Batch) -> Batch:
             columns = {name: read(batch, name) for name in sources}
             timed = [name for name in sources if has_time_axis(name, columns[name])] if may_have_time else ()
             stacked = as_sequences(columns, timed, np.float32) if timed else as_matrix(columns, np.float32)
             set_component(batch, destination, stacked)
+            for name in copies:
+                vars(batch)[name] = stacked.copy()
             return batch
 
-        effects = Effects({(Resource.BATCH, name) for name in sources}, {(Resource.BATCH, destination)})
-        return BoundStep(self, run, effects, can_wait=not needs_dataset, rowwise=True)
+        effects = Effects(
+            {(Resource.BATCH, name) for name in sources}, {(Resource.BATCH, name) for name in (destination, *copies)}
+        )
+        return BoundStep(step, run, effects, can_wait=not needs_dataset, rowwise=True)
 
     def __repr__(self) -> str:
         return f"stack({describe(list(self.sources))}, dst={self.destination!r})"
+
+
+class _CopyingStack(Stack):
+    """Keeps a copy of its matrix for the inverse, also in a worker process, which does not see the later steps."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +86,7 @@ class Unstack(Step):
         for step in context.state.plan.walk():
             if isinstance(step, ModelStep):
                 storer.writer(step.save_to)
-        written = set(names) - (storer.effects.names_written(Resource.BATCH) - {name})
+        written = set(names) - (storer.effects.names_written(Resource.BATCH) - {name}) - _stored_after(name, context)
         context.lineage.update(dict.fromkeys(written, context.origins_of([name])))
 
         def run(batch: Batch) -> Batch:
@@ -83,12 +95,25 @@ class Unstack(Step):
             stacked = np.reshape(stacked, (-1, 1)) if np.ndim(stacked) == 1 else np.asarray(stacked)
             if stacked.shape[-1] != ends[-1]:
                 raise ValueError(f"Expected {ends[-1]} values in a row of {name!r} for {names}, found {stacked.shape}.")
-            for column, part, shape in zip(names, np.split(stacked, ends[:-1], -1), self.row_shapes, strict=True):
-                if column in written:
+            parts, copy = np.split(stacked, ends[:-1], -1), vars(batch).get(_copy_name(name))
+            originals = [None] * len(names) if copy is None else np.split(copy, ends[:-1], -1)
+            for column, part, original, shape in zip(names, parts, originals, self.row_shapes, strict=True):
+                if column not in written:
+                    continue
+                if original is not None and not _holds(values := getattr(batch, column), original):
+                    if not (_holds(part, original) or _holds(values, part)):
+                        raise ValueError(
+                            f"Both {column!r} and {name!r} have changed since they were stacked, so the inverse of "
+                            "`stack` cannot tell which to keep. Store one of the results under another name."
+                        )
+                else:
                     set_component(batch, column, part.reshape(*part.shape[:-1], *shape).copy())
             return batch
 
-        effects = Effects({(Resource.BATCH, name)}, {(Resource.BATCH, each) for each in written})
+        read = {name}
+        if any(_copy_name(name) in each.effects.names_written(Resource.BATCH) for each in context.earlier):
+            read |= {_copy_name(name), *written}
+        effects = Effects({(Resource.BATCH, each) for each in read}, {(Resource.BATCH, each) for each in written})
         return BoundStep(self, run, effects, can_wait=True, rowwise=True)
 
     def can_prefetch(self, batch_class: type[Batch]) -> bool:
@@ -96,3 +121,39 @@ class Unstack(Step):
 
     def __repr__(self) -> str:
         return f"{self.stack!r}.inverse()"
+
+
+def _copy_name(name: str) -> str:
+    """Where a batch keeps a matrix as it was stacked, so that the inverse can tell what has changed since."""
+    return f"_{name}_as_stacked"
+
+
+def _is_edited_before_inverse(stack: Stack, context: BindContext) -> bool:
+    """Whether a step between this one and its inverse may store in one of the columns."""
+    later = itertools.dropwhile(lambda step: step is not stack, context.state.plan.walk())
+    may_edit = False
+    for step in later:
+        if isinstance(step, Unstack) and step.stack.destination == stack.destination:
+            return may_edit and stack.destination not in stack.sources
+        may_edit |= not isinstance(step, ColumnStep | ModelStep | Unstack)
+    return False
+
+
+def _stored_after(name: str, context: BindContext) -> set[str]:
+    """The components that users' steps have stored in since a model stored this matrix."""
+    stored: set[str] = set()
+    for bound in reversed(context.earlier):
+        written = bound.effects.names_written(Resource.BATCH)
+        if name in written:
+            return stored if isinstance(bound.step, ModelStep) else set()
+        if not isinstance(bound.step, ColumnStep | Unstack):
+            stored |= written
+    return set()
+
+
+def _holds(values: Any, part: np.ndarray) -> bool:
+    """Whether these values, once stacked, would be this part of a matrix."""
+    values = np.asarray(values, np.float32)
+    if part.ndim == 3 and values.size * part.shape[1] == part.size:  # it was repeated at every time step
+        part = part[:, 0]
+    return values.size == part.size and np.allclose(values.ravel(), part.ravel(), atol=1e-6, equal_nan=True)

@@ -225,3 +225,11 @@ def test_cross_validation_walks_forward():
     template = Pipeline().init_model("net", NumpyModel).train_model("net", inputs=B.x, targets=B.targets)
     cross_validate(template, windows, lambda true, _: seen.append(true.min() * 80) or 0, n_splits=3, batch_size=8)
     assert seen == pytest.approx([23, 43, 63])
+
+
+@pytest.mark.parametrize("method", ["split", "cv_split"])
+def test_the_index_of_windows_cannot_be_split(method):
+    windows = Dataset.from_arrays(x=np.arange(50)).windows(3).split()
+    for index in (windows.index, windows.train.index):
+        with pytest.raises(TypeError, match="Windows overlap"):
+            getattr(index, method)()

@@ -108,3 +108,14 @@ def test_the_weights_are_those_that_an_action_leaves():
 def test_collect_takes_no_weights():
     with pytest.raises(TypeError, match="no weights"):
         DATA.p.collect(B.x, weights="share")
+
+
+def test_buckets_cannot_change_within_an_epoch():
+    pipeline = DATA.p
+    first = pipeline.next_batch(1000, bucket_by="text")
+    with pytest.raises(ValueError, match="Cannot change `batch_size` in the middle of an epoch"):
+        pipeline.next_batch(5, bucket_by="text")
+    with pytest.raises(ValueError, match="Cannot change `bucket_by`"):
+        pipeline.next_batch(1000)
+    assert sorted([*first.indices, *pipeline.next_batch(1000, bucket_by="text").indices]) == list(range(1003))
+    assert len(pipeline.next_batch(5, bucket_by="text")) == 5

@@ -118,3 +118,10 @@ def test_a_model_whose_train_names_the_argument_gets_it_as_it_is():
 def test_mistakes_are_refused(labels, class_weight, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fed(data(labels).p, class_weight=class_weight)
+
+
+def test_a_key_that_is_no_class_is_refused_as_in_scikit_learn():
+    with pytest.raises(ValueError, match="class 3, which is not in the training targets"):
+        fed(data().p, class_weight={1: 2, 3: 5})
+    for weights in ({2: 5}, {0: 1, 1: 2, 2: 3, 3: 4}):
+        assert fed(data().p, class_weight=weights) == pytest.approx([weights.get(each, 1) for each in LABELS])

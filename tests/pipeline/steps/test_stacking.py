@@ -120,3 +120,44 @@ def test_statistics_can_be_read():
         fitted.get_statistics("heet")
     with pytest.raises(ValueError, match="Several steps"):
         fitted.standardize("heat").fit(WINDOWS).get_statistics("heat")
+
+
+class Editing(bf.Batch):
+    @bf.action
+    def store(self, **values):
+        for name, each in values.items():
+            setattr(self, name, each)
+        return self
+
+
+@pytest.mark.parametrize("options", [{}, {"prefetch": 1, "target": "processes"}])
+def test_a_component_as_wide_as_a_window_has_a_time_axis_only_if_it_grows_with_the_window(options):
+    weeks = Dataset.from_arrays(day=np.arange(30) % 7).windows(7)
+    doubled = weeks.p.update(B.twice, B.day * 2).stack(["day", "twice"])
+    assert_close(doubled.collect(B.features, 8, **options), np.dstack([weeks.day, weeks.day * 2]))
+    weekday = Pipeline().update(B.last, B.day[:, -1:] == np.arange(7))
+    with pytest.raises(ValueError, match="second axis of 'last' holds time steps or features"):
+        (weeks >> weekday.stack(["day", "last"])).collect(B.features, 8, **options)
+    with pytest.raises(ValueError, match="second axis of 'last' holds time steps or features"):
+        weekday.standardize("last").fit(weeks)
+
+
+@pytest.mark.parametrize("options", [{}, {"prefetch": 1, "target": "processes"}])
+def test_the_inverse_keeps_what_an_action_stored_in_a_column_or_in_the_matrix(options):
+    a, b = np.arange(5.0), np.arange(5.0) * 10
+    dataset = Dataset.from_arrays(batch_class=Editing, a=a, b=b)
+    steps = Pipeline().standardize(["a", "b"]).stack(["a", "b"]).fit(dataset)
+
+    def restored(**stored):
+        return np.stack((dataset >> steps.store(**stored) + steps.inverse()).collect((B.a, B.b), 2, **options))
+
+    assert_close(restored(b=B.b * 0), [a, [20] * 5])
+    assert_close(restored(features=B.features * 0), [[2] * 5, [20] * 5])
+    with pytest.raises(ValueError, match="Both 'b' and 'features' have changed"):
+        restored(b=B.b + 1, features=B.features * 0)
+
+
+def test_the_inverse_keeps_a_column_that_was_stored_after_the_prediction():
+    predict = Pipeline().init_model("net", Constant).predict_model("net", B.x, save_to=B.features)
+    batch = (predict.update(B.b, B.x[:, 0]) + Pipeline().stack(["a", "b"]).inverse())(x=[[5.0, 6.0]])
+    assert (batch.a.item(), batch.b.item()) == (1, 5)
