@@ -86,7 +86,9 @@ def _run_job(arguments: argparse.Namespace) -> None:
             print(f"loss {name}: {loss:.6g}")
     elif arguments.command == "evaluate":
         if not job.section("evaluate").hooks:
-            raise job.section("evaluate").node.error("The results would go nowhere. Give this section a `destination`.")
+            raise job.section("evaluate").node.error(
+                "The results would not be saved. Give this section a `destination`."
+            )
         job.evaluate()
     else:
         print(job.summary() if arguments.command == "build" else job.dump().rstrip())

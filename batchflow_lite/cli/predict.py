@@ -23,7 +23,7 @@ def predict_table(saved: str, table: str, output: str, options: Mapping[str, Any
     """Write the table's own columns as they were read, and after them what the model and the later steps store."""
     fmt = format_of(output, None)
     if Path(output).exists() and any(Path(each).exists() and Path(output).samefile(each) for each in (table, saved)):
-        raise FileExistsError(f"{output} is an input, and would be lost. Name another output.")
+        raise FileExistsError(f"{output} is an input file, and would be overwritten. Choose another output path.")
     dataset = Dataset.from_table(table, **options)
     pipeline = dataset >> load(saved, trust=trust)
     if training_steps(state_of(pipeline).plan):

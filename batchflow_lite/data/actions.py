@@ -108,4 +108,7 @@ def warn_if_redefined(batch_class: type) -> None:
     latest = getattr(sys.modules.get(batch_class.__module__), batch_class.__qualname__, batch_class)
     if latest is not batch_class and "IPython" in sys.modules:
         name = batch_class.__name__
-        warnings.warn(f"{name} has been defined again. Make the dataset again, or it keeps the old one.", stacklevel=5)
+        warnings.warn(
+            f"{name} has been defined again. Create the dataset again, or it will keep using the old class.",
+            stacklevel=5,
+        )

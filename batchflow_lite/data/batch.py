@@ -480,7 +480,7 @@ def load_columns(
     if src is None:
         raise TypeError("Give `load` a source: load(src=...).")
     if dst is not None and components is not None:
-        raise TypeError("`dst` and `components` mean the same: give one.")
+        raise TypeError("`dst` and `components` mean the same thing. Pass only one of them.")
     check_names("format", [] if fmt is None else [fmt], ["npy", *FORMATS])
     dst, declared = components if dst is None else dst, declared_for(batch_class, src)
     is_table = fmt in FORMATS or (fmt is None and is_table_path(src))
@@ -530,7 +530,7 @@ def declare(batch: Batch, names: tuple[str, ...]) -> None:
 
 def refuse_reserved(names: Iterable[str]) -> None:
     if reserved := Batch.__annotations__.keys() & names:
-        raise ValueError(f"A component cannot be called {reserved.pop()!r}: batches use that name themselves.")
+        raise ValueError(f"A component cannot be called {reserved.pop()!r}: that name is reserved by Batch.")
 
 
 def take_shadowed(batch: Batch) -> None:

@@ -83,7 +83,7 @@ class Dataset(Splittable):
             <Dataset of 4 items: features, labels>
         """
         if not arrays:
-            raise TypeError("Name at least one array: Dataset.from_arrays(features=x, labels=y).")
+            raise TypeError("Pass at least one array by name, as in Dataset.from_arrays(features=x, labels=y).")
         return cls._of_columns(arrays, batch_class)
 
     @classmethod

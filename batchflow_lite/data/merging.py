@@ -37,10 +37,12 @@ def merge(
 def _parts(batches: Sequence[Batch], name: str) -> list[Any]:
     parts: list[Any] = [getattr(batch, name, None) for batch in batches]
     if any(each is None for each in parts):
-        raise ValueError(f"Cannot merge the batches: some lack {name!r}. Name those to keep, with `components=`.")
+        raise ValueError(
+            f"Cannot merge the batches: some lack {name!r}. List the components to keep with `components=`."
+        )
     if [len(each) if hasattr(each, "__len__") else None for each in parts] != list(map(len, batches)):
         raise ValueError(
             f"Cannot merge the batches: {name!r} does not have a row for each item. "
-            "Name the components to keep, with `components=`."
+            "List the components to keep with `components=`."
         )
     return parts

@@ -59,7 +59,9 @@ class Schedule:
         if options.get("seed") is not None:
             named, seed = seed, as_seed(options["seed"])
             if named not in (None, seed):
-                raise ValueError(f"Found two seeds, shuffle={named} and seed={seed}. Give shuffle=True with `seed`.")
+                raise ValueError(
+                    f"Got two different seeds, shuffle={named} and seed={seed}. Give shuffle=True with `seed`."
+                )
         n_iters = read_count(options, "n_iters", least=0)
         has_length = "n_epochs" in options or n_iters is not None
         n_epochs = read_count(options, "n_epochs", least=0) if has_length else default_epochs
@@ -109,7 +111,7 @@ class BatchIterator:
         if items == 0:
             raise ValueError("The dataset has no items.")
         if schedule.drop_last and size > items and not schedule.replace:
-            raise ValueError(f"With drop_last=True, {items} items make no batch of {size}.")
+            raise ValueError(f"With drop_last=True, {items} items are too few for a batch of {size}.")
         if schedule.seed is not None:
             cursor.seed = schedule.seed
         self.schedule = schedule

@@ -170,7 +170,7 @@ def name_parts(source: Any, dst: Any, declared: Sequence[str]) -> Mapping[str, A
     if not names:
         return {"data": parts[0]} if len(parts) == 1 else {f"data_{place}": each for place, each in enumerate(parts)}
     if len(parts) != len(names):
-        advice = "Name where they go, with `dst=` or a dict."
+        advice = "Specify their components with `dst=` or a dict."
         raise ValueError(f"Found {len(parts)} arrays for the components {tuple(names)}. {advice}")
     return dict(zip(names, parts, strict=True))
 

@@ -179,7 +179,9 @@ class Binder:
         probe = Binder(self.scope, self.batch_class)
         read = probe.reader(value)
         if probe.effects.ordered or any(kind not in SETTINGS for kind, _ in probe.effects.reads):
-            raise TypeError(f"{role} is fixed for a run, so it can come from C or D but not from {value!r}.")
+            raise TypeError(
+                f"{role} must stay constant during a run, so it can come from C or D but not from {value!r}."
+            )
         return read(Batch(0))
 
 

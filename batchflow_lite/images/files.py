@@ -118,7 +118,7 @@ def _decode(image: Image.Image, mode: str) -> np.ndarray:
     if image.mode[0] in "IF":  # Pillow would clip these at 255
         pixels, top = np.asarray(image), 1 if image.mode == "F" else 65535
         if pixels.min() < 0 or pixels.max() > top or is_wide:
-            raise _Unsupported("has values on no known scale from black to white. Give mode='raw'.")
+            raise _Unsupported("has pixel values whose range is unknown. Pass mode='raw'.")
         image = Image.fromarray(np.rint(pixels * (255 / top)).astype(np.uint8))
     if image.has_transparency_data and mode != "rgba":  # what lies under a clear pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -103,7 +103,7 @@ def _as_mixable(name: str, labels: np.ndarray, classes: int | None) -> np.ndarra
     if classes is None:
         raise ValueError(
             f"{name!r} holds whole numbers. If they are classes, give their number as `classes=`. "
-            "If they are quantities, make them floats."
+            "For regression targets, convert them to floats."
         )
     rows = labels.reshape(-1, 1) == np.arange(classes)
     if not (is_known := rows.any(1)).all():

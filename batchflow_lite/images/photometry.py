@@ -24,8 +24,9 @@ def white_of(images: np.ndarray) -> int:
         return 1 if images.dtype == bool else 65535 if images.dtype == np.uint16 else 255
     if (high := images.max()) > MAX_FLOAT:
         raise ValueError(
-            f"This action takes floats to run from 0 to 1, but found {high:g}. Put multiply(1 / 255) before it, "
-            "or keep the images whole numbers with preserve_type=True."
+            f"This action expects float images in the range 0 to 1, but found {high:g}. "
+            "Put multiply(1 / 255) before it, "
+            "or keep the images as integers with preserve_type=True."
         )
     return 1
 

@@ -140,7 +140,7 @@ def _check_aligned(names: tuple[str, ...], arrays: list[np.ndarray]) -> None:
     for row in range(len(arrays[0]) if is_ragged else min(1, len(arrays[0]))):
         if len({each[row].shape[:2] for each in arrays}) > 1:
             found = " and ".join(f"{each[row].shape[:2]} in {name!r}" for name, each in zip(names, arrays, strict=True))
-            raise ItemError(f"has the shapes {found}, which cannot be moved together. Resize them first.", row)
+            raise ItemError(f"has the shapes {found}, which cannot be transformed together. Resize them first.", row)
 
 
 def _transform_component(

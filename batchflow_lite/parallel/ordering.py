@@ -30,7 +30,7 @@ def gated(wait: Callable[[], None] | None) -> Iterator[None]:
 def refuse_shared_state() -> NoReturn:
     """The gate of a worker in another process, which has no way to the caller's state."""
     raise RuntimeError(
-        "An action in a worker process reached for a pipeline, a variable, a model, a lock or a sampler's own "
+        "An action in a worker process tried to use a pipeline, a variable, a model, a lock or a sampler's own "
         "generator, and these stay in the calling process. Pass the action what it needs as an argument, "
         "such as V('name'), C('name') or R(sampler), or use target='threads'."
     )

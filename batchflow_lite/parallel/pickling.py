@@ -74,7 +74,7 @@ def pack(value: Any, *, shares_arrays: bool = False, copies_state: bool = False)
     try:
         packer.dump(value)
         for owner, name, setting in packer.user_state:  # which grows as these are pickled
-            what = f"The work uses {owner.__name__}.{name}, which"
+            what = f"The code uses {owner.__name__}.{name}, which"
             packer.dump((owner, name, setting))
         packer.dump(None)
         packer.dump((dict(packer.classes), library_settings() if shares_arrays else None))

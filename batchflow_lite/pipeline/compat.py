@@ -71,7 +71,7 @@ def load_model_arguments(*args: Any, name: Any = None, path: Any = None, **kwarg
 def model_step_arguments(*args: Any, **kwargs: Any) -> Arguments:
     """`outputs` means `fetches`."""
     if kwargs.get("fetches") is not None and "outputs" in kwargs:
-        raise TypeError("`fetches` and `outputs` mean the same: give one.")
+        raise TypeError("`fetches` and `outputs` mean the same thing. Pass only one of them.")
     return args, {"fetches" if name == "outputs" else name: each for name, each in kwargs.items()}
 
 

@@ -49,7 +49,8 @@ def run_replicated(state: State, options: Mapping[str, Any], replicas: int) -> N
     schedule, models = Schedule.from_options(options, 1), trained_models(state)
     if not models or not all(isinstance(each, FusableModel) for each in models.values()):
         raise TypeError(
-            "`replicas` shares out the steps of Keras models, so the pipeline must train one, and no other."
+            "`replicas` distributes the training of Keras models, so the pipeline must train a Keras model and no "
+            "other kind."
         )
     if replicas > (cpus := cluster.count_cpus()):
         raise ValueError(f"Each replica needs a CPU, and the cluster has {cpus}.")
@@ -107,7 +108,9 @@ def _on_replica(config: Mapping[str, Any]) -> None:
     config["environment"].apply()  # Ray Train starts a replica in a folder of its own
     job: _Job = unpack(Payload(config["content"], ray.get(list(config["arrays"]))))
     if not job.exchange.is_dir():
-        raise FileNotFoundError(f"This machine cannot see {job.folder}. Give `checkpoint=` a folder that all share.")
+        raise FileNotFoundError(
+            f"This machine cannot see {job.folder}. Give `checkpoint=` a folder that every machine can reach."
+        )
     if not job.errors():  # else another try would only fail again
         job.run(ray.train.get_context().get_world_rank(), ray.train.get_context().get_world_size())
 

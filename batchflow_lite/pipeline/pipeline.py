@@ -156,7 +156,10 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         if not isinstance(other, Pipeline):
             return NotImplemented
         if self._dataset is not None and other._dataset is not None and self._dataset is not other._dataset:
-            raise ValueError("Cannot add pipelines of different datasets. Add templates, and bind their sum.")
+            raise ValueError(
+                "Cannot add pipelines of different datasets. "
+                "Add pipelines that have no dataset, and bind a dataset to the result."
+            )
         total = self._extend(other._plan) << other._config
         total._options |= other._options
         dataset = self._dataset if other._dataset is None else other._dataset
@@ -347,7 +350,9 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             array([1, 4, 9])
         """
         if any(isinstance(step, Merge) for step in self._plan.walk()):
-            raise TypeError("`collect` gives a row for each item of the dataset, and `merge` brings in others.")
+            raise TypeError(
+                "`collect` gives a row for each item of the dataset, and `merge` adds items from other datasets."
+            )
         kept = {name: self._options[name] for name in ("batch_size", "prefetch", "target") if name in self._options}
         settings: dict[Any, Any] = {"batch_size": _COLLECT_BATCH_SIZE, **kept}
         settings = self._state.evaluate(read_options(args, options, settings))
@@ -502,7 +507,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
         for name in ("replicas", "callbacks"):
             if options.get(name) is not None:
-                raise TypeError(f"`{name}` is an option of `run` alone.")
+                raise TypeError(f"`{name}` can only be passed to `run`.")
         if self._open is not None:
             self._open[1].abandon()
         if options.get("reset") and not how.get("continues"):

@@ -81,7 +81,7 @@ def cross_validate(
     is_dynamic = isinstance(declaration, InitModel) and declaration.mode == "dynamic"
     if not (is_dynamic or isinstance(declaration, LoadModel)):
         raise ValueError(
-            f"Each fold needs a model of its own, or it would know its test items. Make {name!r} 'dynamic'."
+            f"Each fold needs a model of its own, to avoid training on its test items. Make {name!r} 'dynamic'."
         )
     _refuse_validation_on(dataset, state)
     plan = replace(state.plan, steps=tuple(step for step in state.plan.steps if not isinstance(step, SaveModel)))
@@ -117,7 +117,7 @@ def _refuse_validation_on(dataset: Dataset, state: State) -> None:
         is_related = getattr(index, "root", None) is dataset.index.root
         if selects_weights and is_related and np.isin(index.positions, dataset.index.positions).any():  # type: ignore[union-attr]
             raise ValueError(
-                "The template's validate_model would choose weights by items that the folds are scored on. "
+                "The template's validate_model would select the best weights on the folds' test items. "
                 "Validate on other items, such as `dataset.validation`, and cross-validate `dataset.train`."
             )
 
@@ -142,7 +142,7 @@ def _score_fold(
     weights = model.trained_variables() if isinstance(model, FusableModel) else []
     if not set(map(id, weights)).isdisjoint(map(id, last_weights)):
         raise ValueError(
-            f"Each fold needs a model of its own, or it would know its test items, but {name!r} has weights that "
+            f"Each fold needs a model of its own, to avoid training on its test items, but {name!r} has weights that "
             "another fold has trained. Make every layer inside the model's function, or freeze those from outside."
         )
     last_weights[:] = weights

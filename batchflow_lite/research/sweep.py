@@ -198,13 +198,13 @@ class Research:
         elif self.version is not None:
             return
         elif any(each.files is None for each in succeeded):
-            cause = "they do not say which files it read"
+            cause = "there is no record of which files it read"
         elif changed := changed_files([each.files for each in succeeded if each.files is not None]):
             cause = f"it read {changed[0]}, which has changed"
         else:
             return
         raise ValueError(
-            f"The results in {self.path or 'this Research'} may be of another trial function: {cause}. "
+            f"The results in {self.path or 'this Research'} may come from a different trial function: {cause}. "
             "Use another `path`, or delete that one. "
             f"If the change cannot affect the results, pass version={min(others, default=function)!r}."
         )

@@ -152,7 +152,7 @@ class Resolver:
     def evaluate(self, node: Node, local: Mapping[str, Any]) -> Node:
         """The node's value if it is an expression. Lists and mappings are left as they are."""
         if self._made > 10 * MAX_VALUES or time.process_time() > self._deadline:
-            raise node.error("The file's expressions and loops make too much work.")
+            raise node.error("The file's expressions and loops take too many operations to evaluate.")
         if not isinstance(node.value, str) or not ("{{" in node.value or "{%" in node.value):
             return node
         try:

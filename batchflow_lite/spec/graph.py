@@ -57,7 +57,7 @@ class Graph:
         self._containers = 0
         for name, template in self._templates.items():
             if name in (*LAYERS, *_OPERATORS, *_COMMON):
-                raise template.error(f"A template cannot be called {name!r}, which has a meaning already.")
+                raise template.error(f"A template cannot be called {name!r}, which is a reserved name.")
         self._add_all(model, self._marks, False, 0)
         self.inputs = [each.name for each in self.layers if each.kind == "input"]
         if len(self.layers) == len(self.inputs):
@@ -190,7 +190,7 @@ class Graph:
         if layer.name in self._named:
             raise layer.node.error(f"The name {layer.name!r} is taken, by line {self._named[layer.name].node.line}.")
         if layer.kind != "input" and not layer.inputs:
-            raise layer.node.error(f"This {layer.kind} layer has nothing to take. Start the model with an `input`.")
+            raise layer.node.error(f"This {layer.kind} layer has no input. Start the model with an `input`.")
         if len(layer.inputs) > 1 and layer.kind not in ("merge", "reuse"):
             raise layer.node.error(
                 f"A {layer.kind} layer takes one input, not {len(layer.inputs)}. Put a `merge` first."

@@ -309,10 +309,13 @@ class Job:
         mismatches = saved.mismatches(self.model)
         listed = ", ".join(mismatches)
         if mismatches and (must_fit or set(mismatches) >= set(saved.layers)):
-            raise node.error(f"The weights at {node.path()} are of another model. These layers differ: {listed}.")
+            raise node.error(f"The weights at {node.path()} belong to another model. These layers differ: {listed}.")
         saved.restore(self.model, self.settings)
         if not mismatches and saved.model != self.description:
-            self.report.info(f"The model has changed since the weights at {node.path()} were saved, though they fit.")
+            self.report.info(
+                f"The model has changed since the weights at {node.path()} were saved, although their shapes still "
+                "match."
+            )
         but = f", but for these layers, which differ: {listed}" if mismatches else ""
         self.report.info(f"Loaded the weights at {node.path()}, from epoch {saved.epoch}{but}.")
 

@@ -89,7 +89,7 @@ def _activation(args: Node) -> Options:
     args = args.with_keys("type", "alpha", short="type")
     kind = args.get("type").choice(_ACTIVATIONS, "none")
     if args.get("alpha").value is not None and kind != "leakyrelu":
-        raise args.get("alpha").error("'alpha' is for leakyrelu alone.")
+        raise args.get("alpha").error("'alpha' only applies to leakyrelu.")
     return {"type": kind, "alpha": args.get("alpha").number(0.3 if kind == "leakyrelu" else None)}
 
 

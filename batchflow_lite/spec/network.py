@@ -88,7 +88,7 @@ class _Builder:
         if "softmax" in (layer.options.get("type"), layer.options.get("activation")) and outputs.shape[-1] == 1:
             raise ValueError("A softmax of one value is always 1. For two classes use `sigmoid`, or two units.")
         if any(size is not None and size < 1 for size in outputs.shape):
-            raise ValueError("Nothing would be left of them.")
+            raise ValueError("The output would be empty.")
         return outputs
 
 

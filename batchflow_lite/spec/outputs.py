@@ -33,7 +33,9 @@ class Outputs:
                     f"{path} is hidden, or outside the working folder and this file's. To write there, give --trust."
                 )
             if target in self._read or (target.exists() and not is_ours(path)):
-                raise node.error(f"{path} holds something else, which would be lost. Name another path, or delete it.")
+                raise node.error(
+                    f"{path} holds other data, which would be overwritten. Choose another path, or delete it."
+                )
             folder = next(each for each in target.parents if each.exists())
             if not folder.is_dir() or not os.access(folder, os.W_OK):
                 raise node.error(f"{path} cannot be written, since {folder} is not a folder that you can write in.")

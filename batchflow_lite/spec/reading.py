@@ -49,7 +49,7 @@ class Reader:
     def parse(self, path: Path) -> Node:
         self._files += 1
         if self._files > MAX_FILES:
-            raise OSError(f"{path} is one too many: a job may read {MAX_FILES} files.")
+            raise OSError(f"{path} cannot be read: a job may read at most {MAX_FILES} files.")
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
         if path.stat().st_size > MAX_BYTES:

@@ -108,7 +108,7 @@ def load_sources(
         arrays = {name: each[0] if len(each) == 1 else np.concatenate(each) for name, each in parts.items()}
     if len({len(each) for each in arrays.values()}) > 1:
         found = ", ".join(f"{name!r} has {len(each)}" for name, each in arrays.items())
-        raise node.error(f"All sources must have as many items, but {found}.")
+        raise node.error(f"All sources must have the same number of items, but {found}.")
     return arrays
 
 

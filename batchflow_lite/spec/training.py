@@ -74,7 +74,7 @@ class Training:
                 job.report.info(f"Stopped after {log.epochs} epochs. {saved}")
                 raise
         for role in sorted(self._best.keys() & self._paths.keys()):
-            news = "The best weights are in" if role in self._saved else "No epoch beat the weights in"
+            news = "The best weights are in" if role in self._saved else "No epoch improved on the weights in"
             job.report.info(f"{news} {self._paths[role]}, with a {role} loss of {self._best[role].loss:.4g}.")
         return {name: log.column(name) for name in log.latest()}
 
@@ -108,8 +108,9 @@ class Training:
         saved = Weights.read(self._paths[role])
         if mismatches := saved.mismatches(self._job.model):
             raise self._nodes[role].error(
-                f"The {'best' if role in self._best else role} weights at {self._paths[role]} are of another model, "
-                f"and would be lost. Name another path, or delete them. These layers differ: {', '.join(mismatches)}."
+                f"The {'best' if role in self._best else role} weights at {self._paths[role]} belong to another model, "
+                "and would be overwritten. Choose another path, or delete them. "
+                f"These layers differ: {', '.join(mismatches)}."
             )
         return saved
 

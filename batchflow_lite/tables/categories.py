@@ -78,7 +78,7 @@ class Encoding:
         if method == "onehot" and len(labels) > MAX_ONE_HOT:
             raise ValueError(
                 f"The column {name!r} has {len(labels):,} categories, over the limit of {MAX_ONE_HOT:,} for one-hot. "
-                "Pool rare ones with min_count=, or use method='ordinal'."
+                "Group infrequent ones with min_count=, or use method='ordinal'."
             )
         return cls(labels, min_count is not None, method == "onehot")
 
@@ -164,7 +164,7 @@ class _Numbering(dict[Any, int]):
         labels = [self._encoding.labels[self._by_key[each]] for each in nearest(key, self._by_key, 3, cutoff=0)]
         return ItemError(
             f"has {value!r} in the column {self._name!r}, which `encode` has not seen. The nearest known values are "
-            f"{', '.join(map(repr, labels))}. With min_count=, unseen values join a pool.",
+            f"{', '.join(map(repr, labels))}. With min_count=, unseen values are grouped with the infrequent ones.",
             0,
         )
 

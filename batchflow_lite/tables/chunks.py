@@ -252,7 +252,7 @@ def _from_hugging_face(dataset: Any) -> Any:
     if not hasattr(dataset, "format"):
         raise TypeError("This dataset is a stream. Use Dataset.from_batches(lambda: dataset.iter(batch_size)).")
     if dataset.format["type"] == "custom":
-        raise TypeError("The table would lack what `with_transform` does. Apply the function with `map` instead.")
+        raise TypeError("A table cannot apply the function of `with_transform`. Apply the function with `map` instead.")
     table = dataset.with_format("arrow")[:]
     # Arrays of several axes have a type of Hugging Face's own, which is stored as nested lists.
     return table.cast(pa.schema((each.name, getattr(each.type, "storage_type", each.type)) for each in table.schema))

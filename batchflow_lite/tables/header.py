@@ -43,7 +43,8 @@ def read_header(rows: Iterator[Row], path: Path, options: ReadOptions, notes: li
     elif options.header is None and _is_header(names, [cells for _, cells in data]) is False:
         raise TableError(
             f"{path}, row {number}: this looks like data, not the names of the columns. "
-            f"Give the names with header=[...], header=True if these are they, or skip={number} if this is a title."
+            f"Give the names with header=[...], header=True if these are the names, or skip={number} if this is a "
+            "title."
         )
     elif not names[0] and "index" not in names and any(cells[0] for _, cells in data):  # as pandas writes it
         names[0] = "index"

@@ -280,7 +280,9 @@ class ColumnType:
         if signs and (len(self._signs) > 1 or counts["currency"] < counts["filled"]):
             raise self._value_error("currency", f"is not a number. If all are in one currency, give strip={signs!r}.")
         if counts["not ."] and counts["not ,"]:
-            raise self._value_error("not .", f"has other marks than {self._examples['not ,'][2]!r}. Make them alike.")
+            raise self._value_error(
+                "not .", f"has different symbols from {self._examples['not ,'][2]!r}. Use the same ones throughout."
+            )
         decimal = form.decimal or self.proven_decimal or self._decimal_by_context(file)
         self.form = form._replace(decimal=decimal, strip=form.strip + signs)
         fraction = f"fraction {decimal or '.'}"
@@ -335,7 +337,7 @@ class ColumnType:
             closest = min(DATE_ORDERS, key=lambda order: self.counts[f"not {order}"])
             value = self._examples[f"not {closest}"][2]
             advice = advice if re.search(r"\d", value) else f"Count it as missing with missing={[value]}."
-            raise self._value_error(f"not {closest}", f"is not a date that can be read for sure. {advice}")
+            raise self._value_error(f"not {closest}", f"is not a date in a recognized format. {advice}")
         if len(orders) > 1 and self.counts["two dates"]:
             raise self._value_error("two dates", f"is an ambiguous date: the day or the month may be first. {advice}")
         return None if len(orders) == len(DATE_ORDERS) else orders[0]

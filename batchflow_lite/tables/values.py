@@ -45,14 +45,14 @@ def as_numbers(values: np.ndarray, name: str) -> np.ndarray:
     if values.dtype.kind in "fiub":
         return values
     if values.dtype.kind not in "OUT":
-        raise TypeError(f"The column {name!r} holds {values.dtype} values. Make numbers of them in an action first.")
+        raise TypeError(f"The column {name!r} holds {values.dtype} values. Convert them to numbers in an action first.")
     numbers = np.empty(values.shape)
     for place, value in np.ndenumerate(values):
         try:
             numbers[place] = np.nan if is_missing(value) else read_number(value)
         except (TypeError, ValueError):
             shown = str(value) if isinstance(value, str) else value
-            problem = f"has {shown!r} in the column {name!r}, which is not a number as Python writes them."
+            problem = f"has {shown!r} in the column {name!r}, which cannot be converted to a number."
             raise ItemError(problem, place[0]) from None
     return numbers
 
@@ -70,7 +70,7 @@ def as_sequences(columns: dict[str, np.ndarray], timed: Collection[str], dtype: 
     """As `as_matrix` at each time step of the `timed` columns. The others are repeated at every step."""
     lengths = {name: columns[name].shape[1] for name in timed}
     if len(set(lengths.values())) > 1:
-        raise ValueError(f"Columns side by side must have as many time steps, but these have {lengths}.")
+        raise ValueError(f"Stacked columns must have the same number of time steps, but these have {lengths}.")
     parts, steps = [], max(lengths.values())
     for name, values in columns.items():
         numbers = as_numbers(values, name)
@@ -98,7 +98,7 @@ def flatten_sequences(values: np.ndarray, name: str) -> tuple[np.ndarray, np.nda
 def _as_sequence(item: Any, name: str, row: int) -> np.ndarray:
     sequence = np.asarray([] if is_missing(item) else item)
     if not sequence.ndim:
-        advice = f" Make ids of text with tokenize({name!r}) first." if isinstance(item, str) else ""
+        advice = f" Convert text to token ids with tokenize({name!r}) first." if isinstance(item, str) else ""
         raise ItemError(f"has {item!r:.50} in {name!r}, which is not a sequence of numbers.{advice}", row)
     return sequence
 

@@ -18,7 +18,7 @@ def test_a_batch_never_spans_two_epochs():
 
 def test_a_batch_size_above_the_dataset_gives_one_short_batch():
     assert ids(Dataset(3), 10) == [[0, 1, 2]]
-    with pytest.raises(ValueError, match="3 items make no batch of 10"):
+    with pytest.raises(ValueError, match="3 items are too few for a batch of 10"):
         ids(Dataset(3), 10, drop_last=True)
 
 

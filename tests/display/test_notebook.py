@@ -62,7 +62,7 @@ def test_views_are_readable_in_both_themes_and_keep_text_as_text(tmp_path):
             views = page.locator(".batchflow-lite").all()
             assert [TRAP in each.inner_text() for each in views] == [True] * len(VIEWS) + [False]
             assert page.evaluate("window.trapped") is None
-            assert "fused: its inputs wait" in views[0].inner_text()
+            assert "fused: batches are prepared one by one" in views[0].inner_text()
             assert views[2].locator("img").evaluate("image => image.naturalWidth") == 8
 
             ground = luminance(page.evaluate("getComputedStyle(document.body).backgroundColor"))

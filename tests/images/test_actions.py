@@ -139,11 +139,11 @@ def test_noise():
         (p.crop("centre", 4), "Did you mean 'center'"),
         (p.crop("center"), "as `shape`"),
         (p.rotate([1, 2, 3, 4]), r"use P\("),
-        (p.add(1).invert(), "floats to run from 0 to 1"),
+        (p.add(1).invert(), "float images in the range 0 to 1"),
         (p.multiply((1, 2)), "each of 3 channels"),
         (p.resize((0, 4)), "no pixels"),
         (p.scale(P([1, 2, 1, 1])).to_array(), "Resize or crop them first"),
-        (p.update(B.masks, B.images[:, 1:]).flip(), "cannot be moved together"),
+        (p.update(B.masks, B.images[:, 1:]).flip(), "cannot be transformed together"),
         (p.update(B.images, B.images.reshape(4, -1)).flip(), "Expected rows, columns"),
     ],
 )

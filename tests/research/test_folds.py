@@ -57,7 +57,7 @@ def test_only_other_items_may_choose_the_weights():
     dataset = table(48).split(0.75)
     template = Pipeline().init_model("dynamic", linear, "net", {"loss": "mse"}).train_model("net", B.x, B.y)
     template = template.init_variable("score").validate_model("net", dataset.test.p, V("score"))
-    with pytest.raises(ValueError, match="items that the folds are scored on"):
+    with pytest.raises(ValueError, match="the folds' test items"):
         cross_validate(template, dataset, n_splits=2, batch_size=6)
     metrics = [lambda a, b: 1.0, lambda a, b: 2.0]
     scores = cross_validate(template, dataset.train, metrics, n_splits=2, batch_size=6, prefetch=1, target="threads")

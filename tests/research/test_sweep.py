@@ -72,7 +72,7 @@ def test_a_rerun_skips_what_succeeded(tmp_path):
 def test_a_changed_trial_is_refused_unless_it_is_given_the_old_version(tmp_path):
     first, second = (lambda config: {"b": 1}), (lambda config: {"b": 2})
     Research(first, Domain(a=1), tmp_path).run()
-    with pytest.raises(ValueError, match=f"another trial function.*version='{fingerprint(first)}'"):
+    with pytest.raises(ValueError, match=f"different trial function.*version='{fingerprint(first)}'"):
         Research(second, Domain(a=[1, 2]), tmp_path).run()
     assert Research(second, Domain(a=[1, 2]), tmp_path, version=fingerprint(first)).run().b.tolist() == [1, 2]
 

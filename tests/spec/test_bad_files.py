@@ -33,7 +33,7 @@ BEFORE_TENSORFLOW = [
     (("name: y", "name: x"), "line 3: The name 'x' is taken, by line 2"),
     (("name: y", "name: total"), "line 3: An output cannot be called 'total'"),
     (("name: y", "name: y\n    when: n > 3"), "line 5: A condition must lie wholly inside the braces"),
-    (("log: log", "log: linked"), "line 10: linked holds something else"),
+    (("log: log", "log: linked"), "line 10: linked holds other data"),
     (
         ("- pickle: data.pkl", "- pickle: data.pkl\n    - pickle: other.pkl"),
         "line 8: other.pkl has none of the sources",
@@ -82,7 +82,7 @@ BEFORE_TENSORFLOW = [
     (("input: x", "input: xs"), r"line 7: The data lacks a source for the layer 'xs'.*Did you mean 'x'\?"),
     (("log: log", "log: ../log"), "line 10: ../log is hidden, or outside"),
     (("weights: best.w", "weights: {last: .profile}"), "line 9: .profile is hidden"),
-    (("weights: best.w", "weights: {last: data.pkl}"), "line 9: data.pkl holds something else"),
+    (("weights: best.w", "weights: {last: data.pkl}"), "line 9: data.pkl holds other data"),
     (("weights: best.w", "weights: {last: empty.yml}"), "line 9: empty.yml is empty"),
     (("weights: best.w", "weights: {last: best.w}"), "line 14: The best weights at best.w would be replaced"),
 ]
@@ -146,4 +146,4 @@ def test_missing_weights_and_a_destination_that_holds_something_else(write, caps
     write()
     assert_refused(capsys, "evaluate", "line 18: There are no weights at best.w")
     Path("out.pkl").write_text("my thesis")
-    assert_refused(capsys, "evaluate", "line 19: out.pkl holds something else")
+    assert_refused(capsys, "evaluate", "line 19: out.pkl holds other data")

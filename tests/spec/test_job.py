@@ -211,7 +211,7 @@ def test_worse_weights_never_replace_the_best_even_without_the_log(write, valida
     Job(write(*changes, "epochs: 2", "epochs: 9\n  optimizer: {name: sgd, learning_rate: 0.2}"), seed=0).train()
     best = Path("best.w").read_bytes()
     Job(write(*changes, "weights: best.w", "weights:" if validates else "weights: {best: best.w}"), seed=1).train()
-    with pytest.raises(SpecError, match="of another model, and would be lost"):
+    with pytest.raises(SpecError, match="to another model, and would be overwritten"):
         Job(write(*changes, "  - dense: 1", "  - dense: 2\n  - dense: 1")).train()
     assert Path("best.w").read_bytes() == best
 
@@ -327,7 +327,7 @@ def test_the_last_weights_of_another_model_are_kept(write):
     )
     Job(write(*only_last), quiet=True).train()
     kept = Path("last.w").read_bytes()
-    with pytest.raises(SpecError, match="last weights at last.w are of another model"):
+    with pytest.raises(SpecError, match="last weights at last.w belong to another model"):
         Job(write(*only_last, "dense: 1", "dense: [4, 1]"), quiet=True).train()
     assert Path("last.w").read_bytes() == kept
 

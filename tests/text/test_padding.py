@@ -39,7 +39,7 @@ def test_sequences_are_standardized_before_padding_and_stacked_after_it():
     data = Dataset.from_arrays(x=[[1.0], [], [3.0, 1.0, 3.0]], y=[[5], [], [6, 7, 8]])
     steps = data.p.standardize("x").pad_sequences(["x", "y"], 2).stack(["x", "y"]).fit(batch_size=1)
     assert steps.collect(B.features).tolist() == [[[-1, 5], [0, 0]], [[0, 0], [0, 0]], [[1, 6], [-1, 7]]]
-    with pytest.raises(ValueError, match="would take padding for data"):
+    with pytest.raises(ValueError, match="would include the padding"):
         data.p.pad_sequences("x").stack("x").standardize("features").fit()
 
 

@@ -149,7 +149,8 @@ class WindowDataset(Dataset):
         of_series[series] = numbers
         if (of_series[series] != numbers).any():
             raise ValueError(
-                f"`{option}` changes within a series, whose windows share rows. Give the same `groups` to `windows`."
+                f"`{option}` must be constant within a series, because its windows overlap. "
+                "Pass the same `groups` to `windows`."
             )
         return values
 
@@ -171,10 +172,12 @@ def make_windows(
         raise TypeError("Give the `length` of a window.")
     targets = _read_targets(targets, dataset.columns)
     if not targets and (horizon or gap):
-        raise TypeError("`horizon` and `gap` place the targets, so name those too: targets={'name': 'column'}.")
+        raise TypeError(
+            "`horizon` and `gap` only apply to targets. Specify the targets too, as in targets={'name': 'column'}."
+        )
     span = length + gap + (horizon or 1) if targets else length
     if span > (longest := np.diff(series.run_starts, append=len(series.rows)).max(initial=0)):
-        raise ValueError(f"A window takes {span} rows, but the longest unbroken series has {longest}.")
+        raise ValueError(f"A window needs {span} rows, but the longest continuous series has {longest}.")
     starts = series.window_starts(span, stride or 1)
     if short := len(series.group_starts) - np.count_nonzero(np.diff(series.group_of(starts), prepend=-1)):
         warnings.warn(f"{short} of the groups have too few rows for a window of {span}, and are unused.", stacklevel=3)
@@ -194,7 +197,7 @@ def make_windows(
         missing_before = np.append(0, are_missing(values).reshape(len(values), -1).any(1).cumsum())
         starts = starts[missing_before[starts + steps.start] == missing_before[starts + steps.stop]]
         if not len(starts):
-            raise ValueError(f"No window is left without those that have a missing value in {name!r}.")
+            raise ValueError(f"No windows are left after dropping those with a missing value in {name!r}.")
 
     columns = {
         name: WindowedColumn(column, own_rows, starts, steps) for name, (column, own_rows, steps) in parts.items()

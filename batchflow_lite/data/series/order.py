@@ -57,7 +57,7 @@ class Series:
             row = int(is_break.argmax())
             raise ValueError(
                 f"{_locate(dataset, rows[row])} {_describe_break(times, row)}. Sort the rows by time, name the "
-                "`groups` if there are several series, or pass breaks=True to make no window across such a place."
+                "`groups` if there are several series, or pass breaks=True to start a new series at each such row."
             )
         return cls(rows, group_starts, np.flatnonzero(is_first | is_break), np.unique(times, return_inverse=True)[1])
 

@@ -46,7 +46,9 @@ class StreamIterator(BatchIterator):
         keeps_sizes = options.get("batch_size") is None
         schedule = Schedule.from_options({**options, "batch_size": 1} if keeps_sizes else options, default_epochs)
         if keeps_sizes and schedule.drop_last:
-            raise TypeError("On a stream, `drop_last` needs a `batch_size`, which says what a short batch is.")
+            raise TypeError(
+                "On a stream, `drop_last` needs a `batch_size`, to tell whether the last batch is incomplete."
+            )
         if schedule.seed is not None:
             cursor.seed = schedule.seed
         self.cursor = cursor
@@ -161,7 +163,9 @@ def _read(stream: Stream, schedule: Schedule, keeps_sizes: bool) -> Iterator[Row
                     is_empty = False
                     yield rows
             if is_empty:
-                raise ValueError(f"With drop_last=True, the stream makes no batch of {schedule.batch_size}.")
+                raise ValueError(
+                    f"With drop_last=True, the stream has too few items for a batch of {schedule.batch_size}."
+                )
             yield None
     except Exception as error:
         yield from itertools.repeat(error)

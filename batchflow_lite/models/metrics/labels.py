@@ -32,7 +32,8 @@ def read_labels(
         axis = -1  # one label against a row of scores can mean nothing else
     elif is_matrix and multilabel is None and fmt == "proba" and _are_distributions(predictions, targets):
         raise ValueError(
-            "Each row of the targets and predictions sums to 1, as for one class. Give axis=-1, or multilabel=True."
+            "Each row of the targets and predictions sums to 1, which looks like multiclass data. "
+            "Pass axis=-1, or multilabel=True."
         )
 
     found = class_axis = None
@@ -45,7 +46,7 @@ def read_labels(
     elif fmt != "labels":
         found = 2
         if fmt == "proba":
-            problem = "has the prediction {}, which is no probability. Give fmt='logits' or fmt='labels'."
+            problem = "has the prediction {}, which is not a probability. Pass fmt='logits' or fmt='labels'."
             refuse_items((predictions < 0) | (predictions > 1), predictions, problem)
         predictions = predictions >= (threshold if fmt == "proba" else _logit(threshold))
     if None not in (found, num_classes) and found != num_classes:

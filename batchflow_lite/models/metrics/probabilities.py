@@ -71,7 +71,9 @@ def _area_metric(name: str, area: Callable[[BinaryScores], float]) -> Callable[.
         areas = np.array([area(each) for each in classes])
         counted = ~np.isnan(areas) & ((support > 0) | self._is_multilabel)
         if not counted.any() or not support.any():
-            raise ValueError(f"The {name} is not defined, since the targets do not have both a class and its absence.")
+            raise ValueError(
+                f"The {name} is not defined, because the targets do not have both positive and negative items."
+            )
         return float(np.average(areas[counted], weights=support[counted] if multiclass == "weighted" else None))
 
     method.__doc__ = f"""The {name} of each class against the rest.

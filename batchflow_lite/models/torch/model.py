@@ -35,7 +35,7 @@ class TorchModel(FusableModel):
     def __init__(self, config: Entries = None, network: nn.Module | Callable[..., nn.Module] | None = None) -> None:
         if not callable(network):
             raise TypeError(
-                "A TorchModel needs a module, or a function that returns one. Give that to init_model in its place."
+                "A TorchModel needs a module, or a function that returns one. Pass that to init_model instead."
             )
         self._set_up(Config(config), network)
         self._check_if_exposed()
@@ -166,7 +166,7 @@ class TorchModel(FusableModel):
         self._network.seed = seed
 
     def describe_compilation(self, mode: Mode) -> str:
-        return "run by PyTorch in a plain loop"
+        return "run eagerly by PyTorch, without compiling"
 
     @cached_property
     def _source_digest(self) -> str:

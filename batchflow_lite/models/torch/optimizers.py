@@ -159,7 +159,7 @@ def _make_optimizer(config: Any, module: nn.Module) -> optim.Optimizer:
         options["lr"] = options.pop("learning_rate")
     if isinstance(kind, optim.Optimizer):
         if options:
-            raise TypeError(f"The optimizer is made already, so it cannot take the options {list(options)}.")
+            raise TypeError(f"The optimizer is already an instance, so it cannot take the options {list(options)}.")
         return kind
     make = kind if callable(kind) else look_up("optimizer", str(kind or "Adam"), _OPTIMIZERS)
     base = getattr(make, "func", make)

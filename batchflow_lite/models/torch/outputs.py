@@ -49,7 +49,7 @@ class Output:
             return 2
         raise ValueError(
             f"The output {self.name!r} has the shape {self._shape}, so its classes could be on either axis. "
-            "Say which, as in loss=('ce', {'axis': -1}) for items × steps × classes."
+            "Specify which, as in loss=('ce', {'axis': -1}) for items × steps × classes."
         )
 
     @cached_property
@@ -69,7 +69,7 @@ class Output:
         if stated is None and self._activation == "unknown":
             raise ValueError(
                 f"The output {self.name!r} could hold logits or probabilities. "
-                "Say which, as in loss=('ce', {'from_logits': False})."
+                "Specify which, as in loss=('ce', {'from_logits': False})."
             )
         return self._activation != "linear" if stated is None else not stated
 
@@ -170,7 +170,7 @@ class Output:
             return tensor.sigmoid() if self._is_binary else tensor.softmax(self._axis)
         if self._activation not in ("softmax", "sigmoid") and (abs(tensor - 0.5) > 0.5 + TOLERANCE).any():
             raise ValueError(
-                f"The output {self.name!r} is taken for probabilities, but its values are not. "
+                f"The output {self.name!r} is treated as probabilities, but its values are not valid probabilities. "
                 "For logits, use the loss 'ce' or 'bce', or give it from_logits=True."
             )
         return tensor

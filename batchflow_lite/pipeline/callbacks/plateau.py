@@ -46,14 +46,14 @@ class _Plateau:
         logs, options = self.logs, self.options
         monitor, values = options.monitor or logs.default_monitor, logs.values
         if logs.is_complete and not values:
-            raise ValueError("The decay 'plateau' has no score to watch. Add validate_model, or fetch 'loss'.")
+            raise ValueError("The decay 'plateau' has no metric to monitor. Add validate_model, or fetch 'loss'.")
         check_names("monitor of the decay 'plateau'", [monitor] * logs.is_complete, values)
         maximize = logs.directions.get(monitor) if options.mode == "auto" else options.mode == "max"
         logs.reset()
         if monitor not in values:
             return
         if maximize is None:
-            raise ValueError(f"Say whether a higher {monitor!r} is better: give the decay 'mode': 'max' or 'min'.")
+            raise ValueError(f"Specify whether a higher {monitor!r} is better: give the decay 'mode': 'max' or 'min'.")
         self.cooldown = max(0, self.cooldown - 1)
         is_better = self.best.update(-values[monitor] if maximize else values[monitor], abs(options.min_delta))
         if self.cooldown:

@@ -81,7 +81,7 @@ class Validation(Callback):
         if spec.maximize is not None:
             self.directions[self.watched] = spec.maximize
         if self.directions[self.watched] is None:
-            raise TypeError(f"Say whether a higher {self.watched!r} is better: maximize=True or False.")
+            raise TypeError(f"Specify whether a higher {self.watched!r} is better: maximize=True or False.")
         self._sign = -1 if self.directions[self.watched] else 1
         self._batch_size = batch_size or scorer.options.get("batch_size") or run.iterator.schedule.batch_size
         self._store = state.binder().writer(spec.save_to)

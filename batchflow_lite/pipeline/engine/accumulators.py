@@ -58,7 +58,7 @@ class Accumulator(ABC):
 class Loss(Accumulator):
     def add(self, batch: Scored) -> None:
         if not math.isfinite(batch.result):
-            raise FloatingPointError(f"The validation loss is {batch.result}. Has this batch a missing value?")
+            raise FloatingPointError(f"The validation loss is {batch.result}. Check this batch for missing values.")
         self.parts.append((batch.result, batch.rows))
 
     def result(self, metric: Any) -> float:
@@ -121,7 +121,7 @@ def accumulator_for(metric: Any, model: Any) -> tuple[type[Accumulator], str]:
         return Rows, _fetch_for_keras(metric) if is_fusable and _is_of_keras(metric) else "predictions"
     if metric == "loss":
         if not is_fusable:
-            raise TypeError(f"{type(model).__name__} has no loss to watch. Name a metric, as in metric='mse'.")
+            raise TypeError(f"{type(model).__name__} has no loss to monitor. Choose a metric, as in metric='mse'.")
         return Loss, "loss"
     if ClassificationMetrics._find(metric):
         return Named, "proba" if ProbabilityMetrics._find(metric) and not CountMetrics._find(metric) else "labels"
@@ -190,7 +190,7 @@ def _call_metric(metric: Any, targets: Any, predictions: Any, weights: Any = Non
         )
     score = np.asarray(metric(targets, predictions, **options))
     if score.size != 1:
-        raise ValueError(f"Expected one score from `metric`, found {score.size}. Have it average them.")
+        raise ValueError(f"Expected one score from `metric`, found {score.size}. Make it return their average.")
     return float(score.item())
 
 

@@ -38,7 +38,7 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
             "This pipeline has nothing to fit. `fit` learns columns' statistics; to train a model, use `run`."
         )
     if any(step.is_inverse or step not in plan.steps for step in every):
-        raise TypeError("Fit the steps before you invert them, or put them under `*` or `@`.")
+        raise TypeError("Call `fit` first, and only then use `inverse`, `*` or `@` on these steps.")
     _refuse_scaled_padding(plan.steps)
     steps, start = [each.for_dataset(None) if isinstance(each, ColumnStep) else each for each in plan.steps], 0
     while (start := next((n for n in range(start, len(steps)) if _learns(steps[n])), -1)) >= 0:
@@ -47,7 +47,7 @@ def fit(pipeline: Any, plan: Plan, config: Config, dataset: Dataset, batch_size:
         )
         if training_steps(earlier):
             raise TypeError(
-                "`fit` would train the model of an earlier step. Fit a pipeline of the preparing steps alone."
+                "`fit` would train the model of an earlier step. Fit a pipeline that has only the preprocessing steps."
             )
         state = State(pipeline, earlier, dataset, config.copy())
         learners = [_Learn(step, _learners(step, state), origin=step.origin) for step in _independent(steps[start:])]
@@ -108,7 +108,7 @@ def _refuse_scaled_padding(steps: Sequence[Step]) -> None:
         elif isinstance(step, Stack) and padded.intersection(step.sources):
             padded.add(step.destination)
         elif isinstance(step, FittedStep) and step.kind == "standardize" and padded.intersection(step.sources):
-            raise ValueError(f"{step!r} would take padding for data. Put it before pad_sequences.")
+            raise ValueError(f"{step!r} would include the padding in its statistics. Put it before pad_sequences.")
 
 
 def _learns(step: Step) -> TypeGuard[FittedStep]:

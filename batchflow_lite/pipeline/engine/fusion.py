@@ -57,7 +57,7 @@ def find_segments(steps: Sequence[BoundStep]) -> list[Segment]:
     waiting = [each.call for each in segments if each.obstacle is None]
     if other := next((each for each in steps if each not in waiting and _trains(each)), None):
         for segment in segments:
-            segment.obstacle = segment.obstacle or f"{other.step!r} trains a batch at a time"
+            segment.obstacle = segment.obstacle or f"{other.step!r} trains on one batch at a time"
     return segments
 
 
@@ -100,7 +100,7 @@ def _unfusable_reason(segment: Segment, earlier: Sequence[BoundStep], later: Seq
     if not _has_only_local_effects(call.storing):
         return "it stores its result outside the batch and the variables"
     if shared := _names(Resource.VARIABLE, call.feeding.touches) & segment.variables:
-        return f"it is fed V({min(shared)!r}), which it also sets"
+        return f"it both reads and sets V({min(shared)!r})"
     for other in (*earlier, *later):
         if (Resource.MODEL, id(call.model)) in other.effects.writes:
             return f"{other.step!r} uses the same model"
@@ -108,7 +108,7 @@ def _unfusable_reason(segment: Segment, earlier: Sequence[BoundStep], later: Seq
         if is_coupled and (call.mode == "train" or _trains(other)):
             return f"{other.step!r} uses a model that shares its layers"
         if call.mode == "train" and any(kind in SETTINGS for kind, _ in other.effects.writes):
-            return f"{other.step!r} stores in the config or the dataset"
+            return f"{other.step!r} changes the config or the dataset"
         if shared := _names(Resource.VARIABLE, other.effects.touches) & segment.variables:
             return f"{other.step!r} uses V({min(shared)!r})"
     if results := _names(Resource.BATCH, segment.waiting.writes):

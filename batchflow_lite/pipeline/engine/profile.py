@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-WAITING, BETWEEN, OTHER = "waiting for workers", "between batches", "making batches, and the rest"
+WAITING, BETWEEN, OTHER = "waiting for workers", "between batches", "making batches and other overhead"
 _WIDEST = 70
 
 

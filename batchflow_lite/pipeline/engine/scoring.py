@@ -62,7 +62,7 @@ class Scorer:
         options: dict[str, Any] = {name: self.options[name] for name in ("prefetch", "target") if name in self.options}
         Run(self._other, steps, {**options, "batch_size": batch_size, "fuse": fuse}, callbacks).complete()
         if not all(each.parts for each in self._accumulators.values()):
-            raise ValueError("The validation pipeline left no item to score.")
+            raise ValueError("The validation pipeline produced no items to score.")
         scores = {key: self._accumulators[need].result(self.metrics[key]) for key, need in self._needs.items()}
         logged = self.loss_so_far()
         for each in self._accumulators.values():
@@ -220,7 +220,7 @@ def _training_step(state: State, name: str) -> ModelStep:
         if state.evaluate_constant(step.name, "A model's name") == name:
             return step
     raise ValueError(
-        f"{name!r} is scored with the feeds of train_model, but no step trains it. "
+        f"{name!r} is scored on the inputs and targets of train_model, but no step trains it. "
         "Add one, or give evaluate_model `inputs=` and `targets=`."
     )
 

@@ -133,7 +133,9 @@ def batch_class_for(state: State) -> type[Batch]:
     }
     if len(latest) > 1:
         found = ", ".join(each.__qualname__ for each in latest.values())
-        raise TypeError(f"Several batch classes have these actions: {found}. Bind a dataset of the one you mean.")
+        raise TypeError(
+            f"Several batch classes have these actions: {found}. Bind a dataset that has the batch class you want."
+        )
     if not latest and any(map(_loads_images, state.plan.walk())):
         from batchflow_lite.images.batch import ImagesBatch
 

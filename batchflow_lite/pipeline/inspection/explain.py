@@ -56,18 +56,28 @@ def notes_on(bound_plan: BoundPlan, callback_obstacle: str | None = None) -> dic
     for bound in bound_plan.bound:
         if any(isinstance(step, ModelStep) for step in bound.step.walk()):
             is_alone = isinstance(bound.step, ModelStep)
-            reason = "the model's own method takes a batch at a time" if is_alone else "it is under `*` or `@`"
-            notes[bound] = [f"not fused: {reason if bound_plan.fuses else 'the run takes a batch at a time'}"]
+            reason = (
+                "the model's own `train` or `predict` handles one batch at a time"
+                if is_alone
+                else "it is in a pipeline that is repeated with `*` or made random with `@`"
+            )
+            notes[bound] = [f"not fused: {reason if bound_plan.fuses else 'this run handles one batch at a time'}"]
     notes |= {each: ["prefetched in workers"] for each in bound_plan.prefetched}
     notes |= {
         each: ["when the run ends"] for each in bound_plan.written if each.step in (bound_plan.context.at_end or ())
     }
     for segment in bound_plan.segments:
         obstacle = segment.obstacle or callback_obstacle or _exposure(segment, bound_plan)
-        how = "many batches are read at once" if bound_plan.reads_in_bulk else "its inputs wait in a queue"
+        how = (
+            "many batches are read at once"
+            if bound_plan.reads_in_bulk
+            else "batches are prepared one by one, and the model runs on many at once"
+        )
         verdict = f"fused: {how}" if obstacle is None else f"not fused: {obstacle}"
         notes[segment.call] = [verdict, segment.call.model.describe_compilation(segment.call.mode)]
-        notes |= {each: ["waits with the model's results"] for each in segment.followers if obstacle is None}
+        notes |= {
+            each: ["deferred until the model's results are ready"] for each in segment.followers if obstacle is None
+        }
     return {number: notes[bound] for number, bound in enumerate(bound_plan.written) if bound in notes}
 
 
@@ -75,5 +85,5 @@ def _exposure(segment: Segment, bound_plan: BoundPlan) -> str | None:
     readers = [repr(each.step) for each in bound_plan.bound if each.effects.opaque]
     readers += [f"{bound_plan.context.batch_class.__name__}.__init__"] * bound_plan.has_own_constructor
     if segment.call.model.exposed and readers:
-        return f"you hold the Keras model, which {readers[0]} could read; @action(pure=True) says that it does not"
+        return f"{readers[0]} could read your Keras model; if it does not, mark it with @action(pure=True)"
     return None

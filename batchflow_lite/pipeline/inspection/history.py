@@ -29,7 +29,7 @@ def histories(state: State, names: Sequence[str]) -> dict[str, tuple[np.ndarray,
         try:
             rows = np.array(values if _is_numbers(values) else [_flatten(each) for each in values], float)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"The variable {name!r} must hold the same count of numbers at each step.") from error
+            raise ValueError(f"The variable {name!r} must hold the same number of values at each step.") from error
         steps = state.variables.stored_at.get(name, [])[-len(values) :]
         if len(steps) != len(values):  # one for each batch, up to the latest
             last = max(state.cursor.batch, len(values))

@@ -36,7 +36,9 @@ def _check_target(model: Any, path: str | os.PathLike[str], fmt: str | None) -> 
     fmt = fmt or ("keras" if Path(path).suffix == ".keras" else "bfl")
     check_names("format", [fmt], ["bfl", "keras", "saved_model"])
     if (fmt == "keras") != (Path(path).suffix == ".keras"):
-        raise ValueError(f"A path ends in .keras if and only if its format is 'keras', but {path} is to be {fmt!r}.")
+        raise ValueError(
+            f"The extension .keras and the format 'keras' must be used together, but {path} is to be {fmt!r}."
+        )
     if fmt != "bfl" and (not isinstance(model, FusableModel) or type(model).export is FusableModel.export):
         raise TypeError(f"Only a Keras model can be saved as {fmt!r}, and this is a {type(model).__name__}.")
     if fmt != "saved_model" and target.is_dir():
@@ -53,7 +55,7 @@ def read_model(path: str | os.PathLike[str], config: Any, custom_objects: Any, t
 
         return TFModel.from_keras_file(Path(path).expanduser(), Config(config), custom_objects, trust)
     if config or custom_objects:
-        raise TypeError(f"{path} holds its model's config and classes, so it takes no others.")
+        raise TypeError(f"{path} already holds its model's config and classes, so you cannot pass others.")
     return archive.read(path, "model", REGISTRY, trust)
 
 

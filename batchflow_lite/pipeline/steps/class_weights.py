@@ -101,14 +101,16 @@ def _labels(targets: Any) -> tuple[np.ndarray, bool]:
     if labels.ndim > 1 and labels.shape[-1] > 1:
         sums = labels.sum(-1, dtype=float)
         problem = (
-            "has targets that sum to {}, so they are not one class. `class_weight` needs a label for each item, "
+            "has targets that sum to {}, so they are not one-hot. `class_weight` needs a label for each item, "
             "one-hot rows, or labels for each position with a last axis of length 1."
         )
         refuse_items(~(abs(sums - 1) < 0.01) & (sums != 0), sums, problem)
         return labels, True
     labels = labels[..., 0] if labels.ndim > 1 else labels
     if labels.dtype.kind == "f":
-        refuse_items(labels != np.floor(labels), labels, "has the target {}, which is no class for `class_weight`.")
+        refuse_items(
+            labels != np.floor(labels), labels, "has the target {}, which is not a class label for `class_weight`."
+        )
     return labels, False
 
 

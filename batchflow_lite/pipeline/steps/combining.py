@@ -94,7 +94,7 @@ class Rebatch(Step):
         if context.index is None:  # a single batch has no others to be grouped with
             return BoundStep(self, lambda batch: batch, Effects(), is_noop=True)
         if self not in context.state.plan.steps:
-            raise TypeError("`rebatch` cannot stand under `*` or `@`.")
+            raise TypeError("`rebatch` cannot be in a pipeline that is repeated with `*` or made random with `@`.")
         size, options = context.state.evaluate_constant((self.batch_size, self.options), "An option of rebatch")
         read_count({"batch_size": size}, "batch_size", least=1)
         return BoundStep(

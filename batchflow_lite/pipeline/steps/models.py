@@ -144,7 +144,10 @@ class ModelStep(Step):
     def annotate_error(self, error: BaseException, batch: Batch | None = None) -> None:
         for name in self.feeds:  # any keyword is a feed, so a typo for one of ours fails as a feed
             if name not in _KEYWORDS and repr(name) in str(error) and (match := nearest(name, _KEYWORDS, cutoff=0.7)):
-                error.add_note(f"{name!r} was taken for a feed. Did you mean {match[0]!r}?")
+                error.add_note(
+                    f"{name!r} is not an option, and would be passed to the model as an input. "
+                    f"Did you mean {match[0]!r}?"
+                )
         super().annotate_error(error, batch)
 
     def __repr__(self) -> str:

@@ -34,7 +34,7 @@ class PadSequences(Step):
             value = pad_id if options["value"] is None else options["value"]
             if value is None and not self.masks:
                 raise ValueError(
-                    f"The tokenizer of {source!r} has no padding token, so a model would take padding for text. "
+                    f"The tokenizer of {source!r} has no padding token, so a model could not tell padding from text. "
                     "Store a mask for the model with mask=, or give the id to pad with as value=."
                 )
             own = options | {"minlen": minlen, "maxlen": maxlen, "value": value or 0}

@@ -61,12 +61,14 @@ def _making(components: set[Any], earlier: Sequence[BoundStep]) -> tuple[Step, .
     for bound in reversed(earlier):
         effects, step, inner = bound.effects, bound.step, list(bound.step.walk())
         if isinstance(step, Merge):
-            raise TypeError("The items that `merge` brings cannot be counted before the run. Give their weights.")
+            raise TypeError("The items that `merge` adds cannot be counted before the run. Pass explicit weights.")
         written, has_model = effects.names_written(Resource.BATCH), any(each.uses_model for each in inner)
         may_write = effects.runs_user_code and not has_model and not isinstance(step, Rebatch)
         if may_write or isinstance(step, Join) or written & (needed | {None}) or (written and None in needed):
             if any(getattr(each, "mode", None) == "train" for each in inner):
-                raise TypeError("Targets that come from training cannot be counted before the run. Give their weights.")
+                raise TypeError(
+                    "Targets that come from training cannot be counted before the run. Pass explicit weights."
+                )
             kept.append(step)
             needed |= {None} if effects.runs_user_code else effects.names_read(Resource.BATCH)
     return tuple(reversed(kept))

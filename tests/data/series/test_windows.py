@@ -97,7 +97,7 @@ def test_whole_series_can_be_split_by_group():
     windows = rows.windows(4, groups="person").split(0.8, shuffle=True, groups="person")
     assert (len(windows.train), len(windows.test)) == (56, 14)
     assert not set(windows.train.person.flat) & set(windows.test.person.flat)
-    with pytest.raises(ValueError, match="`groups` changes within a series"):
+    with pytest.raises(ValueError, match="`groups` must be constant within a series"):
         rows.windows(4).split(groups="person")
 
 
@@ -169,8 +169,8 @@ def test_filling_does_not_cross_a_break():
     ("options", "message"),
     [
         ({"length": 0}, "`length` of at least 1"),
-        ({"length": 11}, "takes 11 rows, but the longest unbroken series has 10"),
-        ({"length": 2, "horizon": 2}, "name those too"),
+        ({"length": 11}, "needs 11 rows, but the longest continuous series has 10"),
+        ({"length": 2, "horizon": 2}, "Specify the targets too"),
         ({"length": 2, "targets": {"x": "x"}}, "another name"),
         ({"length": 2, "targets": "xx"}, "Did you mean 'x'"),
         ({"length": 2, "breaks": True}, "needs `time`"),

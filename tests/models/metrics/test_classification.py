@@ -88,7 +88,7 @@ def test_memory_does_not_grow_with_the_data():
     [
         ([0, 1], [0.2, np.nan], {}, "id 1 has the prediction nan"),
         ([0, 3], np.eye(2, 3), {"axis": -1}, "id 1 has the label 3, outside the classes 0 to 2"),
-        (np.eye(2), [[0.6, 0.4], [0.3, 0.7]], {}, "Give axis=-1"),
+        (np.eye(2), [[0.6, 0.4], [0.3, 0.7]], {}, "Pass axis=-1"),
         ([0, 0.5], [0.2, 0.9], {}, "not a whole number"),
         ([0, 1], [-2.0, 3.0], {}, "fmt='logits'"),
         (np.zeros((2, 2)), np.zeros((2, 3)), {}, "do not match"),

@@ -75,7 +75,7 @@ class WithoutRate(Scripted):
         (scripted(("plateau", {"patiense": 1})), "Did you mean 'patience'"),
         (scripted(("plateau", {"factor": 2})), "between 0 and 1"),
         (scripted(("plateau", {"monitor": "los"}), fetches="loss"), "Did you mean 'loss'"),
-        (scripted("plateau"), "no score to watch"),
+        (scripted("plateau"), "no metric to monitor"),
         (scripted("plateau", WithoutRate), "lacks"),
         (scripted("plateau", learning_rate=I()), "both an expression"),
         (scripted("plateau", SGDRegressor(learning_rate="optimal")), "cannot be changed"),

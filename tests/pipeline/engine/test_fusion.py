@@ -225,7 +225,7 @@ def test_a_keras_model_that_the_user_holds_is_current_in_their_code(hold):
         network = pipeline.m("net").model
     pipeline.run(SIZE, n_epochs=3)
     assert len(set(steps)) == 27
-    assert "you hold the Keras model" in pipeline.explain()
+    assert "could read your Keras model" in pipeline.explain()
 
 
 def test_a_pure_action_keeps_a_held_model_fused():

@@ -8,10 +8,10 @@ from tests.support import table, training
     ("extend", "expected"),
     [
         (lambda p: p, "fused: many batches"),
-        (lambda p: p.call(len, B()), "fused: its inputs wait in a queue"),
+        (lambda p: p.call(len, B()), "fused: batches are prepared one by one"),
         (lambda p: p.print(V.loss), "not fused: print(V('loss')) uses V('loss')"),
         (lambda p: p.predict_model("net", B.x), "uses the same model"),
-        (lambda p: p * 2, "not fused: it is under `*` or `@`"),
+        (lambda p: p * 2, "not fused: it is in a pipeline that is repeated"),
     ],
 )
 def test_says_what_is_fused_and_what_prevents_it(extend, expected):

@@ -112,7 +112,7 @@ def test_a_model_whose_train_names_the_argument_gets_it_as_it_is():
         (np.eye(3)[LABELS], {3: 2}, "Unknown class"),
         (LABELS / 2, "balanced", "id 2 has the target 0.5"),
         (np.where(np.arange(13) == 9, np.nan, LABELS), "balanced", "id 9 has the target nan"),
-        (np.ones((13, 2)), "balanced", "not one class"),
+        (np.ones((13, 2)), "balanced", "not one-hot"),
     ],
 )
 def test_mistakes_are_refused(labels, class_weight, message):

@@ -74,5 +74,5 @@ def test_training_and_validation_after_rebatch():
 def test_what_cannot_be_exact_is_refused(tmp_path):
     with pytest.raises(TypeError, match="checkpoint cannot hold"):
         numbers().p.rebatch(3).run(2, checkpoint=tmp_path)
-    with pytest.raises(TypeError, match="cannot stand under"):
+    with pytest.raises(TypeError, match="cannot be in a pipeline that is repeated"):
         (numbers().p.rebatch(3) * 2).run(2)
