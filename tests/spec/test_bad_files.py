@@ -69,7 +69,7 @@ BEFORE_TENSORFLOW = [
     (("model:", f"{'#' * 300_000}\nmodel:"), " is larger than 256 KiB"),
     (("model:", "include: job.yml\nmodel:"), "line 1: job.yml includes itself"),
     (("model:", "include: none.yml\nmodel:"), "line 1: There is no file none.yml"),
-    (("model:", f"include: [{'empty.yml, ' * 70}]\nmodel:"), "line 1: .*a job may read 64 files"),
+    (("model:", f"include: [{'empty.yml, ' * 70}]\nmodel:"), "line 1: .*a job may read at most 64 files"),
     (before("for: {range: 1e9, iterate: [flatten]}"), "line 3: Expected a whole number from 0 to 2,000 for 'range'"),
     (before("for: {range: 2000, iterate: [for: {range: 2000, iterate: []}]}"), "line 3: .*loop iterations"),
     (("model:", "templates: {t: [t]}\nmodel:", *before("t")), "line 1: .*Does a template use itself"),

@@ -71,9 +71,7 @@ def read_losses(config: Any, device: torch.device) -> list[Loss]:
     is_mixed = any(each.is_binary for each in terms) and any(each.is_categorical for each in terms)
     if is_mixed or {True, False} <= {each.from_logits for each in terms}:
         names = ", ".join(each.name for each in terms)
-        raise ValueError(
-            f"The losses {names} cannot be added, because one expects logits and another expects probabilities."
-        )
+        raise ValueError(f"The losses {names} cannot be added, because they disagree on what the output holds.")
     return terms
 
 

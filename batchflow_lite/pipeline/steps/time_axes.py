@@ -49,7 +49,7 @@ def _check_grows(earlier: Sequence[BoundStep], context: BindContext, name: str, 
     )
     steps = [_Lengthen().bind(context), *earlier]
     try:
-        shape = next(read_every_batch(context.state, B(name), steps, max(context.run.batch_sizes), np.shape))
+        shape = next(read_every_batch(context.state, B(name), steps, max(context.run.batch_sizes, default=1), np.shape))
     except Exception as error:
         raise ValueError(problem) from error
     if shape[1:2] == (width,):

@@ -156,7 +156,7 @@ def test_a_missing_column_and_text_among_numbers_are_named_at_prediction_time(tm
         (Dataset.from_table(tmp_path / "new.csv") >> features).run(1)
     with pytest.raises(KeyError, match="column 'size' is missing"):
         Pipeline().standardize("size").fit(CARS)(year=1)
-    with pytest.raises(ValueError, match="'about 52' in the column 'year', which is not a number"):
+    with pytest.raises(ValueError, match="'about 52' in the column 'year', which cannot be converted"):
         features(kind="van", year="about 52", gappy=1)
 
 
