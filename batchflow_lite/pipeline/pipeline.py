@@ -29,6 +29,7 @@ from batchflow_lite.pipeline.data_builder import DataBuilder
 from batchflow_lite.pipeline.engine import fitting, single_batch
 from batchflow_lite.pipeline.engine.profile import Profile
 from batchflow_lite.pipeline.engine.run import Run
+from batchflow_lite.pipeline.engine.sampling import refuse_new_buckets
 from batchflow_lite.pipeline.engine.scoring import Scorer, as_asked
 from batchflow_lite.pipeline.inspection.explain import explain
 from batchflow_lite.pipeline.inspection.history import histories
@@ -155,7 +156,10 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         if not isinstance(other, Pipeline):
             return NotImplemented
         if self._dataset is not None and other._dataset is not None and self._dataset is not other._dataset:
-            raise ValueError("Cannot add pipelines of different datasets. Add templates, and bind their sum.")
+            raise ValueError(
+                "Cannot add pipelines of different datasets. "
+                "Add pipelines that have no dataset, and bind a dataset to the result."
+            )
         total = self._extend(other._plan) << other._config
         total._options |= other._options
         dataset = self._dataset if other._dataset is None else other._dataset
@@ -318,6 +322,8 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
         """
         if self._open is None or self._open[0] != (args, options) or self._open[1].bound_plan.context.has_stale_models:
             settings, continues = self._read(args, options), self._open is not None
+            if self._open is not None and self._state.cursor.offset:
+                refuse_new_buckets(self._read(*self._open[0]), settings)
             run = self._start(self._plan.steps, settings, default_epochs=None, yields=True, continues=continues)
             self._open = (args, options), run
         try:
@@ -344,7 +350,9 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             array([1, 4, 9])
         """
         if any(isinstance(step, Merge) for step in self._plan.walk()):
-            raise TypeError("`collect` gives a row for each item of the dataset, and `merge` brings in others.")
+            raise TypeError(
+                "`collect` gives a row for each item of the dataset, and `merge` adds items from other datasets."
+            )
         kept = {name: self._options[name] for name in ("batch_size", "prefetch", "target") if name in self._options}
         settings: dict[Any, Any] = {"batch_size": _COLLECT_BATCH_SIZE, **kept}
         settings = self._state.evaluate(read_options(args, options, settings))
@@ -499,7 +507,7 @@ class Pipeline(DataBuilder, BatchFlowMethods, BasePipeline):
             raise TypeError("Checkpoints need `run(checkpoint=folder)`.")
         for name in ("replicas", "callbacks"):
             if options.get(name) is not None:
-                raise TypeError(f"`{name}` is an option of `run` alone.")
+                raise TypeError(f"`{name}` can only be passed to `run`.")
         if self._open is not None:
             self._open[1].abandon()
         if options.get("reset") and not how.get("continues"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -23,6 +23,16 @@ from batchflow_lite.rng import Seed, read_shuffle
 from batchflow_lite.tables.values import are_missing
 
 _ROUNDING = 1e-6
+
+
+class WindowIndex(DatasetIndex):
+    """The ids of windows. It does not know which of them share rows, so it cannot be split."""
+
+    def _arrange(self, shuffle: Any, stratify: Any, groups: Any) -> NoReturn:
+        raise TypeError(
+            "Windows overlap, so splitting their index would put the same rows in the training and the test data. "
+            "Call `split` or `cv_split` on the dataset of windows, which splits by time."
+        )
 
 
 class WindowDataset(Dataset):
@@ -139,7 +149,8 @@ class WindowDataset(Dataset):
         of_series[series] = numbers
         if (of_series[series] != numbers).any():
             raise ValueError(
-                f"`{option}` changes within a series, whose windows share rows. Give the same `groups` to `windows`."
+                f"`{option}` must be constant within a series, because its windows overlap. "
+                "Pass the same `groups` to `windows`."
             )
         return values
 
@@ -161,10 +172,12 @@ def make_windows(
         raise TypeError("Give the `length` of a window.")
     targets = _read_targets(targets, dataset.columns)
     if not targets and (horizon or gap):
-        raise TypeError("`horizon` and `gap` place the targets, so name those too: targets={'name': 'column'}.")
+        raise TypeError(
+            "`horizon` and `gap` only apply to targets. Specify the targets too, as in targets={'name': 'column'}."
+        )
     span = length + gap + (horizon or 1) if targets else length
     if span > (longest := np.diff(series.run_starts, append=len(series.rows)).max(initial=0)):
-        raise ValueError(f"A window takes {span} rows, but the longest unbroken series has {longest}.")
+        raise ValueError(f"A window needs {span} rows, but the longest continuous series has {longest}.")
     starts = series.window_starts(span, stride or 1)
     if short := len(series.group_starts) - np.count_nonzero(np.diff(series.group_of(starts), prepend=-1)):
         warnings.warn(f"{short} of the groups have too few rows for a window of {span}, and are unused.", stacklevel=3)
@@ -184,12 +197,12 @@ def make_windows(
         missing_before = np.append(0, are_missing(values).reshape(len(values), -1).any(1).cumsum())
         starts = starts[missing_before[starts + steps.start] == missing_before[starts + steps.stop]]
         if not len(starts):
-            raise ValueError(f"No window is left without those that have a missing value in {name!r}.")
+            raise ValueError(f"No windows are left after dropping those with a missing value in {name!r}.")
 
     columns = {
         name: WindowedColumn(column, own_rows, starts, steps) for name, (column, own_rows, steps) in parts.items()
     }
-    windows = WindowDataset(len(starts), dataset.batch_class).with_columns(columns)
+    windows = WindowDataset(WindowIndex(len(starts)), dataset.batch_class).with_columns(columns)
     vars(windows).update(dataset._attributes(), _series=series, _starts=starts, _span=span)
     windows.time_steps = {name: len(column.steps) for name, column in columns.items()}
     if dataset.table:

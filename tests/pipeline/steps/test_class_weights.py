@@ -112,9 +112,16 @@ def test_a_model_whose_train_names_the_argument_gets_it_as_it_is():
         (np.eye(3)[LABELS], {3: 2}, "Unknown class"),
         (LABELS / 2, "balanced", "id 2 has the target 0.5"),
         (np.where(np.arange(13) == 9, np.nan, LABELS), "balanced", "id 9 has the target nan"),
-        (np.ones((13, 2)), "balanced", "not one class"),
+        (np.ones((13, 2)), "balanced", "not one-hot"),
     ],
 )
 def test_mistakes_are_refused(labels, class_weight, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fed(data(labels).p, class_weight=class_weight)
+
+
+def test_a_key_that_is_no_class_is_refused_as_in_scikit_learn():
+    with pytest.raises(ValueError, match="class 3, which is not in the training targets"):
+        fed(data().p, class_weight={1: 2, 3: 5})
+    for weights in ({2: 5}, {0: 1, 1: 2, 2: 3, 3: 4}):
+        assert fed(data().p, class_weight=weights) == pytest.approx([weights.get(each, 1) for each in LABELS])
