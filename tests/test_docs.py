@@ -1,5 +1,7 @@
 """The examples of each page run in order, and print what the page shows after them."""
 
+import importlib
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +12,8 @@ from tests.support import ROOT
 
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PUBLIC_MODULES = ["", ".models", ".models.metrics", ".models.tf", ".models.torch", ".research", ".spec"]
+ALIASES = {"NamedExpression", "SegmentationMetricsByPixels"}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name)
@@ -28,8 +32,14 @@ def test_links(page):
 
 
 def test_the_manual_builds_with_its_api_reference(tmp_path):
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-q", "--strict", "-d", tmp_path], cwd=ROOT, check=True)
-    reference = (tmp_path / "api" / "index.html").read_text()
-    assert [name for name in ("train_model", "from_table", "elastic_transform") if name not in reference] == []
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"RUN_TUTORIALS": "false"}, check=True)
+
     listed = (ROOT / "mkdocs.yml").read_text()
-    assert [page.name for page in PAGES[1:] if page.name not in listed] == []
+    pages = [*PAGES[1:], *(ROOT / "tutorials").glob("*.ipynb")]
+    assert [page.name for page in pages if f"{page.stem}.md" not in listed] == []
+
+    documented = set(re.findall(r'id="batchflow_lite[\w.]*\.(\w+)"', (tmp_path / "api.html").read_text()))
+    modules = [importlib.import_module(f"batchflow_lite{name}") for name in PUBLIC_MODULES]
+    public = {name for module in modules for name in module.__all__}
+    assert (public | {"train_model", "from_table", "elastic_transform"}) - documented == ALIASES

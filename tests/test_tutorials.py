@@ -1,13 +1,13 @@
 """The tutorials run, and reach the results that their text promises."""
 
 import re
-import runpy
-import shutil
+import subprocess
+import sys
 
-import nbclient
 import nbformat
 import pytest
 
+from docs.hooks.tutorials import NOTEBOOKS, execute, to_markdown
 from tests.support import ROOT
 
 CHECKS = {
@@ -39,15 +39,28 @@ assert accuracies["plain"] > 0.97 and accuracies["tilted"] > 0.93
 }
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebook(path, tmp_path):
-    shutil.copytree(ROOT / "tutorials" / "sine", tmp_path / "sine")
+@pytest.fixture(autouse=True)
+def default_logging(monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook(path, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # with it, a kernel does not capture what C++ writes
     notebook = nbformat.read(path, as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
     notebook.cells.append(nbformat.v4.new_code_cell(CHECKS[path.stem]))
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
+    execute(notebook)
     assert notebook.cells[-1].execution_count
 
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    plots = sum("image/png" in output.get("data", {}) for output in outputs)
+    assert to_markdown(notebook).count("](data:image/png") == plots
 
-def test_demo(capsys):
-    runpy.run_path(str(ROOT / "tutorials" / "demo.py"))
-    assert float(re.search(r"accuracy ([\d.]+)", capsys.readouterr().out)[1]) > 0.96
+
+def test_demo():
+    demo = subprocess.run([sys.executable, "-m", "tutorials.demo"], cwd=ROOT, capture_output=True, check=True)
+    assert float(re.search(rb"accuracy ([\d.]+)", demo.stdout)[1]) > 0.96
+    assert demo.stderr.count(b"\n") == 1  # the progress bar
