@@ -13,7 +13,7 @@ from tests.support import ROOT
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PUBLIC_MODULES = ["", ".models", ".models.metrics", ".models.tf", ".models.torch", ".research", ".spec"]
-ALIASES = {"NamedExpression", "SegmentationMetricsByPixels"}
+BATCHFLOW_NAMES = {"NamedExpression", "SegmentationMetricsByPixels", "eval_expr", "make_rng"}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name)
@@ -39,7 +39,8 @@ def test_the_manual_builds_with_its_api_reference(tmp_path):
     pages = [*PAGES[1:], *(ROOT / "tutorials").glob("*.ipynb")]
     assert [page.name for page in pages if f"{page.stem}.md" not in listed] == []
 
-    documented = set(re.findall(r'id="batchflow_lite[\w.]*\.(\w+)"', (tmp_path / "api.html").read_text()))
+    reference = (tmp_path / "api.html").read_text()
+    documented = set(re.findall(r'(?:id="batchflow_lite[\w.]*\.|<td><code>)(\w+)["<]', reference))
     modules = [importlib.import_module(f"batchflow_lite{name}") for name in PUBLIC_MODULES]
     public = {name for module in modules for name in module.__all__}
-    assert (public | {"train_model", "from_table", "elastic_transform"}) - documented == ALIASES
+    assert (public | {"train_model", "from_table", "elastic_transform"}) - documented == BATCHFLOW_NAMES
