@@ -18,7 +18,7 @@ _NOISE = re.compile(
     rb"|[\d\- :.]+: I .*(?:\nTo enable the following instructions.*)*"
     rb"|.*failed call to cuInit: .*(?:\(303\)|CUDA_ERROR_NO_DEVICE).*"
     rb"(?:\n=== Source Location Trace.*\n.*cuda_status\.cc.*\n?)?"
-    rb"|.*(?:Unable to register cu\w+ factory|computation placer already registered).*)\n",
+    rb"|.*(?:Unable to register cu\w+ factory|computation placer already registered|oneDNN supports DT_BOOL).*)\n",
     re.MULTILINE,
 )
 _redirecting = threading.RLock()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from batchflow_lite.models.fused.feeds import FeedSpec, numbers_in
 from batchflow_lite.models.tf.compilation.graphs import feeds_tested_for_nan, lookup_checks, written_variables
 from batchflow_lite.models.tf.compilation.step import StepFunction
 from batchflow_lite.models.tf.internals import call_flat
+from batchflow_lite.models.tf.quiet import quietly
 from batchflow_lite.models.tf.training.microbatch import pad_rows, rows_of
 
 MAX_STEPS = 1024
@@ -106,6 +108,7 @@ class GraphProgram(TFProgram):
         self._results = trace.structured_outputs
         self._device = step.network.devices[0] if step.network.devices else None
         self._function, self.captured = trace, trace.captured_inputs
+        self._has_run = False
 
     def on(self, variables: Mapping[int, tf.Variable]) -> Self:
         """The same compiled function on other variables, given by the ids of the handles that they replace."""
@@ -115,7 +118,10 @@ class GraphProgram(TFProgram):
         return twin
 
     def _take_step(self, arrays: Sequence[np.ndarray]) -> list[Any]:
-        return list(tf.nest.pack_sequence_as(self._results, [each.numpy() for each in self._call(arrays)]))
+        with nullcontext() if self._has_run else quietly():  # the first call compiles any recurrent layers
+            results = self._call(arrays)
+        self._has_run = True
+        return list(tf.nest.pack_sequence_as(self._results, [each.numpy() for each in results]))
 
     def _call(self, arrays: Sequence[np.ndarray]) -> Sequence[tf.Tensor]:
         # The tensors share the arrays' memory.
