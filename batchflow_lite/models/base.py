@@ -128,6 +128,8 @@ class BatchInfo(NamedTuple):
     sizes: tuple[int, ...] = ()
     #: Whether the length of sequences changes from batch to batch. `None` if it may.
     is_ragged: bool | None = False
+    #: Whether `pad_sequences` has padded them.
+    is_padded: bool = False
 
 
 class StepResults(NamedTuple):

@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 
+import batchflow_lite as bf
 from batchflow_lite import B, Dataset, Pipeline
 from tests.support import assert_close, assert_same, state_of
 
@@ -56,3 +57,23 @@ def test_fused_training_equals_unfused_and_a_prediction_does_not_depend_on_its_b
     assert_same(state_of(fused.m("net")), state_of(unfused.m("net")))
     predict = features.import_model("net", fused).predict_model("net", B.ids, save_to=B.guess)
     assert_close(predict.collect(B.guess, 4), predict.collect(B.guess, 4, bucket_by="text"))
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_layers_after_a_recurrent_one_do_not_read_the_padding(tmp_path):
+    def network():
+        layers = keras.layers
+        recurrent = [layers.Bidirectional(layers.GRU(2, return_sequences=True)), layers.LSTM(2, return_sequences=True)]
+        start, end = layers.Embedding(5, 3, mask_zero=True), [layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        return keras.Sequential([keras.Input((None,)), start, *recurrent, *end])
+
+    padding = Pipeline().pad_sequences("ids", minlen=2)
+    train = (Dataset.from_arrays(ids=[[1, 2, 3], [4]], y=[0, 1]) >> padding).init_model(
+        "net", network, config={"loss": "mse"}
+    )
+    train = train.train_model("net", B.ids, B.y).run(2)
+    bf.save(padding.import_model("net", train).predict_model("net", B.ids, save_to=B.y), tmp_path / "saved.bfl")
+    predict = bf.load(tmp_path / "saved.bfl")
+    np.testing.assert_allclose(predict(ids=[[1, 2]]).y[0], predict(ids=[[1, 2], [3] * 30]).y[0], atol=1e-6)
+    with pytest.raises(ValueError, match="masks"):
+        train.save_model_now("net", tmp_path / "net.keras")

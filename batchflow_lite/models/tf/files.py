@@ -23,7 +23,7 @@ from batchflow_lite.models.tf import internals, subclassed
 from batchflow_lite.models.tf.config import KEYS, apply_input_config
 from batchflow_lite.models.tf.fingerprint import excluded_from_weight_decay, is_standard, parts_in
 from batchflow_lite.models.tf.internals import layers_in
-from batchflow_lite.models.tf.network import Network, in_precision
+from batchflow_lite.models.tf.network import Network, in_precision, pass_masks_on
 from batchflow_lite.models.tf.state import get_state
 from batchflow_lite.models.tf.training.attributes import get_builds
 from batchflow_lite.models.tf.training.optimizers import chosen_optimizer, inner_optimizer
@@ -169,6 +169,12 @@ def read_keras(path: Path, custom_objects: Any, trust: bool) -> keras.Model:
 
 def export_keras(network: Network, path: Path) -> None:
     model = _built_model(network)
+    has_mask = any(getattr(each, "mask_zero", False) or hasattr(each, "mask_value") for each in network.layers)
+    if network.keeps_masks and has_mask and any(getattr(each, "return_sequences", False) for each in network.layers):
+        raise ValueError(
+            "Keras would load this model with recurrent layers that drop their masks, so it would predict other "
+            "values. Save it in this library's format, or export a SavedModel."
+        )
     is_as_compiled = all(network.config.get(key) is None for key in ("loss", "optimizer"))
     with nullcontext() if is_as_compiled else replaced(model, "get_compile_config", dict):
         _save_checked(network, path, users_objects(model), safe_mode=False)
@@ -198,6 +204,8 @@ def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mod
             return network.model
         with in_precision(network.precision), internals.safe_mode(safe_mode):
             copy = _load(path, custom, safe_mode)
+        if network.keeps_masks:
+            pass_masks_on(copy)
         # A call would change the layers' states. A model's own step may be fed what `call` does not take.
         can_call = custom and not network.layer_states and "train_step" not in network.own_methods
         sample = _sample(network) if can_call else None

@@ -68,6 +68,8 @@ class Network:
         #: The expressions that give some of the training settings at each step.
         self.live_feeds: Mapping[str, Any] = {}
         self.is_built = False
+        #: Whether `keep_masks` has changed its layers.
+        self.keeps_masks = False
         #: Whether it is from a file, whose config holds what a `compile` said.
         self.is_loaded = False
         #: Whether the config's lists of losses and their weights are known to follow the outputs' sorted names.
@@ -203,7 +205,7 @@ class Network:
         self._follow_compile()
         if self._given_rate is not None and (rate := float(self._given_rate[0].numpy())) != self._given_rate[1]:
             self._optimizer.learning_rate, self._given_rate = rate, (self._given_rate[0], rate)
-        return self._optimizer, self._compile, *[weight.trainable for weight in self._weights]
+        return self._optimizer, self._compile, self.keeps_masks, *[weight.trainable for weight in self._weights]
 
     def count_steps(self) -> int:
         """How many training steps the model has taken."""
@@ -237,6 +239,10 @@ class Network:
                     self._model(keras.tree.map_structure(_zeros_like, inputs))
             self.finish_building()
         return mapping
+
+    def keep_masks(self) -> None:
+        """Have recurrent layers pass their masks on. Keras 3.16 drops them, so later layers would read the padding."""
+        self.keeps_masks = pass_masks_on(self.model) or self.keeps_masks
 
     def on_device(self) -> AbstractContextManager[Any]:
         """Where the variables live, and prediction runs."""
@@ -351,6 +357,17 @@ class Network:
         finally:
             if self.seed is not None:
                 random.setstate(state)
+
+
+def pass_masks_on(model: keras.Model) -> bool:
+    """Whether that changed any layer."""
+    recurrent = (keras.layers.RNN, keras.layers.Bidirectional)
+    dropping = [
+        each for each in internals.layers_in(model) if isinstance(each, recurrent) and not each.supports_masking
+    ]
+    for layer in dropping:
+        layer.supports_masking = True
+    return bool(dropping)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ def get_state(network: Network) -> dict[str, Any]:
         "random": [each.numpy() for each in _random_state(model)],
         "layer_states": [each.numpy() for each in network.layer_states],
         "trainable": get_trainable(network),
+        "keeps_masks": network.keeps_masks,
     }
     if (optimizer := network.current_optimizer) is not None:
         state |= _state_of(optimizer, model)
@@ -58,6 +59,8 @@ def set_state(network: Network, state: Mapping[str, Any]) -> None:
         return
     build_for(network, state)
     model = network.model
+    if state.get("keeps_masks"):
+        network.keep_masks()
     if "weights" in state:
         model.set_weights(state["weights"])
     if "trainable" in state and state["trainable"] != get_trainable(network):

@@ -120,7 +120,7 @@ class ModelStep(Step):
         read_feeds = feed_reader(named)
         if context.lineage or (context.run.dataset is not None and context.run.dataset.table):
             read_feeds = with_finite_check(read_feeds, context.origins_of(fed))
-        batches = BatchInfo(context.run.batch_sizes, _is_ragged(context))
+        batches = _describe_batches(context)
         buffer: Buffer
         if listeners:
             buffer = ReportingBuffer(model, fetch_names(fetches), batches, listeners)
@@ -156,12 +156,12 @@ class ModelStep(Step):
         return f"{self.mode}_model({describe_arguments((self.name, *self.args), named)})"
 
 
-def _is_ragged(context: BindContext) -> bool | None:
+def _describe_batches(context: BindContext) -> BatchInfo:
     if padding := [each for each in context.earlier if isinstance(each.step, PadSequences)]:
         may_vary = not all(each.rowwise for each in padding)
     else:
         may_vary = any(getattr(getattr(each.values, "dtype", None), "hasobject", False) for each in context.columns)
-    return (context.run.has_buckets or None) if may_vary else False
+    return BatchInfo(context.run.batch_sizes, (context.run.has_buckets or None) if may_vary else False, bool(padding))
 
 
 def training_steps(plan: Plan) -> list[ModelStep]:

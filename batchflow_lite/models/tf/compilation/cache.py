@@ -46,6 +46,7 @@ def signature(network: Network, trains: bool, request: Any) -> str | None:
     names += [each.name for each in network.layers]  # their outputs may be fetched
     facts["names"] = [name if name in used else None for name in names]
     facts["trainable"] = [each.trainable for each in model.weights]
+    facts["masking"] = [each.supports_masking for each in network.layers]
     context = network.devices, network.follows_loss_weights, keras.config.epsilon(), keras.config.floatx()
     return digest(repr((facts, request, context)))
 

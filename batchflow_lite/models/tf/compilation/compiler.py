@@ -96,6 +96,9 @@ class Compiler:
             feeds = [FeedSpec(*each) for each in layout]
             mapping = network.connect(feeds)  # checks this batch's shapes
             network.first_feeds, network.first_size = network.first_feeds or feeds, network.first_size or size
+            # At one fixed length, a model that was trained elsewhere must predict as it was trained.
+            if batches.is_padded and (mode == "train" or batches.is_ragged is not False):
+                network.keep_masks()
             prepare(network, feeds, size, mode, fetches)
             optimizer = network.optimizer if mode == "train" or "learning_rate" in fetches else None
             feeds = self._as_fed(feeds)
