@@ -257,8 +257,3 @@ def file_digest(path: str | os.PathLike[str]) -> str | None:
 def _read_digest(path: Path, *version: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:24]
-
-
-def data_files(strings: Iterable[str]) -> list[str]:
-    """Those of these strings that are the paths of files with some content."""
-    return sorted(each for each in filter(os.path.isfile, strings) if Path(each).stat().st_size)

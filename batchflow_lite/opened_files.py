@@ -8,18 +8,24 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from batchflow_lite.fingerprint import data_files, file_digest
+from batchflow_lite.fingerprint import Fingerprint, file_digest
 from batchflow_lite.references import LIBRARY_FOLDERS
 from batchflow_lite.rng import digest
 
 _SYSTEM = (*LIBRARY_FOLDERS, "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
 _EVENTS = ("open", "os.listdir", "os.scandir", "glob.glob")
 _WRITING = os.O_WRONLY | os.O_RDWR
+#: The functions of OpenCV, h5py, TensorFlow, Arrow and other libraries in C that open a file without telling Python.
+_C_READERS = frozenset(
+    "imread imreadmulti VideoCapture File read_file TFRecordDataset read_table read_parquet read_feather ParquetFile "  # noqa: SIM905
+    "memory_map open_dataset ReadImage soundfile SoundFile safe_open connect".split()
+)
 
 _recorders: list[FileRecorder] = []
 
@@ -35,8 +41,9 @@ class FileRecorder:
         self._started = time.time_ns()
         #: By absolute path, whether it was opened for writing.
         self._paths: dict[str, bool] = {}
-        for path in data_files(strings):
-            self.add(path)
+        for path in filter(os.path.isfile, strings):
+            if Path(path).stat().st_size:
+                self.add(path)
 
     def add(self, path: str, is_written: bool = False) -> None:
         path = os.path.abspath(path)  # noqa: PTH100
@@ -63,6 +70,21 @@ class FileRecorder:
             elif glob.has_magic(path) and not is_written:
                 read.append(name)
         return read, written
+
+
+def paths_in(fingerprints: Collection[Fingerprint], in_workers: bool = False) -> set[str]:
+    """The strings of this code that may be paths.
+
+    If it reads where Python cannot see, it may compute the paths, so add the files of each folder that it names.
+    """
+    strings = {string for each in fingerprints for string in each.strings}
+    code = (part for each in fingerprints for part in each.objects if isinstance(part, types.CodeType))
+    if not in_workers and all(_C_READERS.isdisjoint(each.co_names) for each in code):
+        return strings
+    named = (each if os.path.isdir(each) else os.path.dirname(each) for each in strings)  # noqa: PTH112, PTH120
+    folders = {Path(each).resolve() for each in filter(os.path.isdir, named)} - {Path.cwd(), *Path.cwd().parents}
+    own = (each for each in folders if not f"{each}{os.sep}".startswith(_SYSTEM))
+    return strings | {str(file) for folder in own for file in folder.rglob("*") if "__pycache__" not in file.parts}
 
 
 def path_digest(path: str) -> str | None:

@@ -20,6 +20,7 @@ from batchflow_lite.display.plots import plot_trials
 from batchflow_lite.display.progress import Bar
 from batchflow_lite.errors import check_names, import_extra
 from batchflow_lite.fingerprint import Fingerprint, fingerprint
+from batchflow_lite.opened_files import paths_in
 from batchflow_lite.pipeline.serialization import fingerprints  # noqa: F401  # it says how datasets and steps are fingerprinted
 from batchflow_lite.references import is_user_code
 from batchflow_lite.research.table import as_frame
@@ -110,7 +111,7 @@ class Research:
             logs: dict[str, float] = {}
             shown = Bar(len(self._configs), done, logs, unit="trial") if bar else None
             configs = [self._configs[key] for key in keys]
-            outcomes = run_trials(self.trial, configs, workers, target, time_limit, code.strings)
+            outcomes = run_trials(self.trial, configs, workers, target, time_limit, self._paths_in(code))
             try:
                 with closing(outcomes):
                     for number, outcome in outcomes:
@@ -182,6 +183,12 @@ class Research:
 
     def _ended(self) -> dict[int, tuple[str, _Record]]:
         return {row: (key, self._records[key]) for row, key in enumerate(self._configs) if key in self._records}
+
+    def _paths_in(self, code: Fingerprint) -> list[str]:
+        """The files that trials may read unseen, other than the sweep's own results."""
+        paths = paths_in([code, Fingerprint(list(self._configs.values()))])
+        own = None if self.path is None else self.path.resolve()
+        return [each for each in paths if own is None or not Path(each).is_relative_to(own)]
 
     def _read(self) -> None:
         for file in self.path.glob("*.trial") if self.path is not None else ():

@@ -173,7 +173,7 @@ def test_a_random_resized_crop_is_a_box_in_its_ranges_and_takes_the_mask_along()
     assert np.percentile(widths / heights, [0, 100]) == pytest.approx([0.5, 2], rel=0.15)
     assert (top.min(), left.min(), bottom.max(), right.max()) == (0, 0, 23, 35)
     for n in range(5):
-        box = Image.fromarray(IMAGES[0]).crop((left[n], top[n], right[n] + 1, bottom[n] + 1))
+        box = Image.fromarray(IMAGES[0]).crop(np.array([left, top, right + 1, bottom + 1])[:, n].tolist())
         assert abs(batch.images[n] - np.array(box.resize((72, 48), BILINEAR), int)).max() <= 1
 
 

@@ -96,7 +96,7 @@ def test_a_sweep_gives_the_same_results_and_records_a_death(cluster):
     assert results.b[[0, 1, 3]].tolist() == Research(trial, Domain(a=[0, 1, 3])).run().b.tolist()
 
 
-def test_two_replicas_train_as_one_does_and_resume_after_a_death(cluster, tmp_path):
+def test_two_replicas_train_as_one_does_and_resume_after_a_death(cluster, tmp_path, monkeypatch):
     def network():
         import keras
 
@@ -108,21 +108,14 @@ def test_two_replicas_train_as_one_does_and_resume_after_a_death(cluster, tmp_pa
     template = Pipeline()._with_plan(template._plan)
     options = {"batch_size": 8, "shuffle": 0, "n_epochs": 4}
     one = (fragile(19) >> template).run(**options)
-    two = fragile(19).p.die(8, tmp_path / "died").log(tmp_path / "log") + template.save_model(
-        "net", tmp_path / "net.bfl"
-    )
+    monkeypatch.chdir(tmp_path)  # the replicas keep the caller's folder
+    handler = signal.getsignal(signal.SIGINT)
+    two = fragile(19).p.die(8, "died").log("log") + template.save_model("net", "net.bfl")
     two.run(**options, replicas=2, checkpoint=tmp_path / "run", checkpoint_every=3)
     assert_close([two.v("loss"), *state_of(two.m("net"))], [one.v("loss"), *state_of(one.m("net"))], 1e-4)
     steps = (tmp_path / "log").read_text().split()
     assert (steps.count("6"), steps.count("7"), steps.count("12")) == (2, 4, 2)
     assert (tmp_path / "net.bfl").exists()
-
-
-def test_replicas_keep_the_callers_folder_and_its_handling_of_ctrl_c(cluster, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    handler, dataset = signal.getsignal(signal.SIGINT), fragile(8)
-    (dataset.p.log("relative.log") + training(dataset)).run(8, replicas=2)
-    assert (tmp_path / "relative.log").read_text().split() == ["1", "1"]
     assert signal.getsignal(signal.SIGINT) is handler
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -271,6 +272,25 @@ def test_results_of_version_1_load(tmp_path):
     folder = shutil.copytree(ROOT / "tests/files/version_1_research", tmp_path / "sweep")
     results = Research(print, Domain(units=8, rate=0.5), folder, version="1").run()
     assert (results.score[0], results.curve[0].tolist()) == (4.0, [0, 1])
+
+
+def test_a_file_that_a_library_in_c_opens_by_a_computed_path_counts(tmp_path):
+    def write(score):
+        with h5py.File(tmp_path / "1.h5", "w") as file:
+            file["score"] = score
+
+    def trial(config):
+        with h5py.File(f"{config['folder']}/{config['a']}.h5") as file:
+            return {"score": file["score"][()]}
+
+    def run():
+        return Research(trial, Domain(folder=[str(tmp_path)], a=[1]), path=tmp_path / "sweep").run()
+
+    write(5)
+    assert [list(run().score) for _ in range(3)] == [[5]] * 3
+    write(6)
+    with pytest.raises(ValueError, match=r"1\.h5"):
+        run()
 
 
 def test_a_file_that_a_trial_looked_for_counts_once_it_exists(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from batchflow_lite.data.schedule import BatchIterator, Cursor, Schedule, read_c
 from batchflow_lite.errors import FileFormatError, NewerFormatError
 from batchflow_lite.fingerprint import Fingerprint
 from batchflow_lite.models.base import get_fingerprint, get_state, set_state
-from batchflow_lite.opened_files import FileRecorder, path_digest
+from batchflow_lite.opened_files import FileRecorder, path_digest, paths_in
 from batchflow_lite.pipeline.callbacks.compatibility import fingerprint_pipeline, saved_models
 from batchflow_lite.pipeline.core import Callback, RunInfo, State
 from batchflow_lite.pipeline.engine.interrupts import deferring_interrupts
@@ -88,6 +88,7 @@ class Checkpoint(Callback):
         self._state, self._folder, self._interrupts, self._writes = state, folder, interrupts, writes
         self._every = read_count(options, "checkpoint_every", least=1)
         self._version = options.get("checkpoint_version")
+        self._has_workers = options.get("target") not in (None, "threads")
         self._damaged: list[Path] = []
         self._digest_of = functools.cache(path_digest)
         self._latest, self._saved = self._read_latest(options.get("trust", False))
@@ -102,8 +103,7 @@ class Checkpoint(Callback):
         self._pipeline = {name: each.digest for name, each in fingerprints.items()}
         for each in fingerprints.values():
             self._until_end.enter_context(each.ignoring_own_changes())
-        named = {path for each in fingerprints.values() for path in each.strings}
-        self._files = FileRecorder(named)
+        self._files = FileRecorder(paths_in(fingerprints.values(), self._has_workers))
         for path in (saved or {}).get("files", ()):  # the rest of the run may not open it again
             self._files.add(path)
         self._until_end.enter_context(self._files.recording())

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -338,6 +339,37 @@ def test_a_file_whose_path_is_computed_counts(tmp_path, change):
     assert len(run(2).v("loss")) == 4
     (tmp_path / ("1.txt" if change == "edited" else "3.txt")).write_text("3")
     with pytest.raises(ValueError, match=r"the file .*1\.txt" if change == "edited" else r"the file .*\*\.txt"):
+        run(3)
+
+
+@pytest.mark.parametrize("reader", ["a library in C", "a worker"])
+def test_a_computed_path_counts_where_python_cannot_see_it_opened(tmp_path, reader):
+    def write(number, factor):
+        (tmp_path / f"part_{number}.txt").write_text(str(factor))
+        with h5py.File(tmp_path / f"part_{number}.h5", "w") as file:
+            file["factor"] = np.float32(factor)
+
+    prefix = f"{tmp_path}/part_"
+
+    def in_c(x):
+        with h5py.File(f"{prefix}{len(x) % 2}.h5") as file:
+            return x * file["factor"][()]
+
+    def in_python(x):
+        return x * np.loadtxt(f"{prefix}{len(x) % 2}.txt", np.float32)
+
+    def run(n_epochs):
+        dataset = table(20)
+        read, options = (in_python, {"prefetch": 1, "target": "processes"}) if reader == "a worker" else (in_c, {})
+        pipeline = dataset.p.call(read, B.x, save_to=B.x) + training(dataset, linear, {})
+        return pipeline.run(10, n_epochs=n_epochs, checkpoint=tmp_path / "run", **options)
+
+    write(0, 2)
+    run(1)
+    (tmp_path / "notes.md").write_text("unrelated")
+    assert len(run(2).v("loss")) == 4
+    write(0, 3)
+    with pytest.raises(ValueError, match=r"the file .*part_0"):
         run(3)
 
 

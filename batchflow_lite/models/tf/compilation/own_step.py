@@ -108,7 +108,8 @@ class OwnStep(StepFunction):
             self._with_config_loss(tensors, failures),
         ):
             logs = _flat_logs(getattr(model, method)(data), method)
-        logs["loss"] = tf.cast(_loss_in(logs, method), self.network.float_dtype)
+        if "loss" in self._fetches:
+            logs["loss"] = tf.cast(_loss_in(logs, method), self.network.float_dtype)
         if len(outputs := calls.get("model", [])) != 1 or logs.keys() >= set(self._fetches):
             return logs, None
         self._describe_outputs(outputs[0])
@@ -166,7 +167,8 @@ def _loss_in(logs: Mapping[str, tf.Tensor], method: str) -> tf.Tensor:
     """The entry `loss` or `total_loss`, or else the sum of those with "loss" in their names."""
     numbers = [name for name, value in logs.items() if value.dtype.is_floating]
     names = sorted(name for name in numbers if name in ("loss", "total_loss"))[:1]
-    names = names or [name for name in numbers if "loss" in name] or numbers
+    # Training only checks that it is finite. A validation would minimize it, though it may be an accuracy.
+    names = names or [name for name in numbers if "loss" in name] or (numbers if method == "train_step" else [])
     if not names:
         raise ValueError(f"Expected `{method}` to return its loss, as in {{'loss': loss}}, found only {list(logs)}.")
     return tf.add_n([tf.reduce_mean(tf.cast(logs[name], logs[names[0]].dtype)) for name in names])

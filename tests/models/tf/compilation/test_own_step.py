@@ -184,6 +184,18 @@ def test_a_vae_validates_with_its_test_step_and_saves(tmp_path):
     assert_close([code], [theirs.encoder(X)])
 
 
+def test_a_score_that_is_not_named_a_loss_is_never_minimized():
+    class Scored(keras.Sequential):
+        def test_step(self, data):
+            return {"closeness": -tf.reduce_mean(abs(self(data[0]) - data[1]))}
+
+    pipeline = training(Scored([layers.Dense(1)]), B.x, B.y, config={"loss": "mse"}, mode="static")
+    with pytest.raises(ValueError, match=r"`test_step` to return its loss.*closeness"):
+        pipeline.validate_model("net", DATA).run(12)
+    predictions, closeness = pipeline.m("net").predict(inputs=X, targets=Y, fetches=["predictions", "closeness"])
+    assert closeness == pytest.approx(-abs(predictions - Y).mean(), 1e-5)
+
+
 def test_compute_loss_adds_to_the_loss_of_the_config(tmp_path):
     ours, theirs = twins(distiller)
     pipeline = training(ours, B.x, B.label, config={"loss": "ce"}, mode="static", fetches="accuracy")
