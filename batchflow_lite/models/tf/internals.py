@@ -198,6 +198,10 @@ def is_excluded_from_weight_decay(optimizer: Any, weight: Any) -> bool:
     return bool(optimizer._is_excluded_from_weight_decay(weight))
 
 
+#: The class that defines the methods of a `tf.Variable`.
+ResourceVariable = resource_variable_ops.BaseResourceVariable
+
+
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
     """Call a concrete function on its arguments and its captures. It skips 70 µs of argument matching."""
     return function.inference_fn.call_flat(*tensors)  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras.layers import RNN, BatchNormalization
 from keras.optimizers import Adam
 
-from batchflow_lite.models.tf.internals import gradient_order, replaced_while_tracing
+from batchflow_lite.models.tf.internals import ResourceVariable, gradient_order, replaced_while_tracing
 from batchflow_lite.models.tf.kernels import adam, recurrent
 from batchflow_lite.models.tf.kernels.convolution import Convolution
 from batchflow_lite.models.tf.kernels.onednn import is_small, onednn_kernels
@@ -28,9 +28,19 @@ def fused_kernels(batch_size: int, xla: bool) -> Iterator[None]:
         replaced_while_tracing(Adam, "update_step", adam.update_step),
         replaced_while_tracing(RNN, "inner_loop", functools.partial(recurrent.inner_loop, batch_size if xla else None)),
         replaced_while_tracing(tf.nn, "convolution", functools.partial(_convolution, batch_size)),
+        replaced_while_tracing(ResourceVariable, "scatter_add", functools.partial(_in_order, "scatter_nd_add")),
+        replaced_while_tracing(ResourceVariable, "scatter_sub", functools.partial(_in_order, "scatter_nd_sub")),
         onednn_kernels(batch_size),
     ):
         yield
+
+
+def _in_order(method: str, _: Any, variable: Any, sparse_delta: tf.IndexedSlices, *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow shares a large sparse update among threads, so the sums for a repeated id would vary by run."""
+    indices = tf.convert_to_tensor(sparse_delta.indices)
+    rows = tf.concat([tf.shape(indices), tf.shape(variable)[1:]], 0)
+    updates = tf.broadcast_to(tf.convert_to_tensor(sparse_delta.values, variable.dtype), rows)
+    return getattr(variable, method)(indices[..., None], updates)
 
 
 def _convolution(batch_size: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

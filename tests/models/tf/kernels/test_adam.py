@@ -29,6 +29,22 @@ def test_an_embedding_with_repeated_ids_takes_the_steps_of_keras(seed):
     assert_close(model.optimizer.variables, theirs.optimizer.variables, 1e-4)
 
 
+@pytest.mark.parametrize(("optimizer", "xla"), [("Adam", False), ("SGD", False), ("Adam", True)])
+def test_thousands_of_repeated_ids_give_the_same_weights_each_time(optimizer, xla):
+    random = np.random.default_rng(0)
+    x, y = random.integers(50, size=(64, 128)), random.normal(size=(64, 1))
+
+    def trained():
+        keras.utils.set_random_seed(0)
+        network = keras.Sequential([layers.Embedding(1000, 64), layers.Flatten(), layers.Dense(1)])
+        model = TFModel({"loss": "mse", "optimizer": optimizer, "jit_compile": xla}, network)
+        for _ in range(4):
+            model.train(x, y)
+        return state_of(model)
+
+    assert_same(trained(), trained())
+
+
 def test_a_step_that_diverges_leaves_the_table_and_its_moments_as_they_were():
     network = keras.Sequential([keras.Input((2,)), layers.Embedding(5, 2), layers.Flatten(), layers.Dense(1)])
     model, x = TFModel({"loss": "mse", "jit_compile": False}, network), np.array([[1, 2], [2, 3]])
