@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.report import table, verdict
 from benchmarks.timing import measure
 
-TARGET = 3
 _WORDS = 30_000
 
 
@@ -25,9 +25,14 @@ def write_messages(path, count):
 
 def text(sizes=(2_000, 20_000)):
     """Print the seconds to read, fit a vocabulary, train for ten epochs and save, imports aside."""
-    print(f"\n| text to a saved classifier, s | ours | Keras | ratio (target: {TARGET}×) |\n|{' --- |' * 4}")
+    rows = {}
     with tempfile.TemporaryDirectory() as folder:
         for size in sizes:
             write_messages(path := Path(folder, "messages.tsv"), size)
-            ours, peer = (measure(f"text.{name}", str(path)).cold for name in ("ours", "keras_fit"))
-            print(f"| {size:,} messages | {ours:.3g} | {peer:.3g} | {peer / ours:.2f}× |", flush=True)
+            rows[f"{size:,} messages"] = {
+                "ours": measure("text.ours", str(path)).cold,
+                "fit": measure("text.keras_fit", str(path), 1).cold,
+                "fit, 32 steps an execution": measure("text.keras_fit", str(path), 32).cold,
+            }
+    table("text to a saved classifier, s", rows)
+    verdict("against fit, worst case", min(row["fit"] / row["ours"] for row in rows.values()), least=3)

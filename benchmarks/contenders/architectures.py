@@ -35,7 +35,7 @@ def ours(model, x, y, batch_size):
     from batchflow_lite import B, Dataset
 
     data = Dataset.from_arrays(x=x, y=y).p
-    data = data.call(padded, B.x, save_to=B.x) if isinstance(x, list) else data
+    data = data.pad_sequences("x") if isinstance(x, list) else data
     train = data.init_model("static", model, "net", {"loss": "mse"}).train_model("net", inputs=B.x, targets=B.y)
     predict = data.import_model("net", train).predict_model("net", inputs=B.x, save_to=B.predicted)
     return lambda: train.run(batch_size, shuffle=True), lambda: predict.collect(B.predicted, batch_size=batch_size)

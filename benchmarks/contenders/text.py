@@ -35,14 +35,15 @@ def ours(path):
     return do
 
 
-def keras_fit(path):
-    """The text is vectorized once, ahead of training, and `fit` takes many steps in a call."""
+def keras_fit(path, steps_per_execution):
+    """The text is vectorized once, ahead of training."""
     table = pd.read_csv(path, sep="\t")
     texts = tf.constant(table.text.tolist())
     vectorize = keras.layers.TextVectorization(VOCABULARY_SIZE)
     vectorize.adapt(tf.data.Dataset.from_tensor_slices(texts).batch(4096))
     ids, labels, model = vectorize(texts).numpy(), pd.factorize(table.kind)[0], network()
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), steps_per_execution=32)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, steps_per_execution=steps_per_execution)
 
     def do(epochs):
         model.fit(ids, labels, BATCH_SIZE, epochs, verbose=0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +24,9 @@ _TARGET, _ERROR, _ABSOLUTE = range(3)
 _CHUNK = 2**15
 _ONES = np.ones(_CHUNK)
 
+#: The targets, errors and weights of some items.
+_Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 class RegressionMetrics(Metrics):
     """Errors and explained variance, averaged over outputs. They equal scikit-learn's.
@@ -42,6 +45,9 @@ class RegressionMetrics(Metrics):
         1.0
     """
 
+    #: How many of the last chunks of errors the moments do not count yet. Some metrics need no moments.
+    _pending = 0
+
     def __init__(
         self, targets: Array, predictions: Array, weights: Weights = None, multi: bool = False, keep_errors: bool = True
     ) -> None:
@@ -50,49 +56,44 @@ class RegressionMetrics(Metrics):
         if not targets.size:
             raise ValueError("Metrics need at least one item.")
         weights = None if weights is None else read_weights(weights, len(targets))
-        self._multi, step = multi, max(1, _CHUNK * len(targets) // targets.size)
-        for start in range(0, len(targets), step):  # in chunks that stay in the processor's cache
-            rows, chunk = slice(start, start + step), object.__new__(type(self)) if start else self
-            own_weights = None if weights is None else weights[rows]
-            if not chunk._start(targets[rows], predictions[rows], own_weights, keep_errors):
-                _refuse_infinite(targets, predictions)
-                raise OverflowError("An error is too large for a float.")
-            if start:
-                self.update(chunk)
+        self._multi, outputs = multi, targets.size // len(targets)
+        self._weight, self._largest = 0.0, np.zeros(outputs)
+        self._mean, self._deviation = np.zeros((2, 3, outputs))
+        self._errors: list[_Chunk] | None = list(_read_chunks(targets, predictions, weights))
+        self._pending = len(self._errors)
+        if not keep_errors:
+            self._summarize()
+            self._errors = None
 
-    def _start(self, targets: np.ndarray, predictions: np.ndarray, weights: Any, keep_errors: bool) -> bool:
-        """Summarize these items, and say whether they are finite."""
-        values = np.empty((2, *targets.shape))
-        values[_TARGET] = targets
-        with np.errstate(invalid="ignore"):
-            np.subtract(predictions, values[_TARGET], out=values[_ERROR], dtype=float, casting="unsafe")
-        values = values.reshape(2, len(targets), -1)
-        absolute = np.abs(values[_ERROR])
-        self._largest = absolute.max(0)
-        if not np.isfinite(self._largest).all():
-            return False
+    def _summarize(self) -> None:
+        """Bring the moments up to date."""
+        for targets, errors, weights in self._chunks()[-self._pending :] if self._pending else ():
+            absolute, total = np.abs(errors), float(weights.sum())
+            mean, deviation = np.zeros((2, *self._mean.shape))
+            mean[_ABSOLUTE] = weights @ absolute / (total or 1)
+            for row, values in ((_TARGET, targets), (_ERROR, errors)):
+                centered = values - values[0]  # so that a constant target has a variance of exactly zero
+                shift = weights @ centered / (total or 1)
+                centered -= shift
+                mean[row], deviation[row] = values[0] + shift, weights @ np.square(centered, out=centered)
+            self._merge(total, mean, deviation, absolute.max(0))
+        self._pending = 0
 
-        weights = _ONES[: len(targets)] if weights is None else weights
-        self._weight = float(weights.sum())
-        self._errors = [(values[_TARGET], values[_ERROR], weights)] if keep_errors else None
-        # Means and squared deviations merge without the loss of precision that sums of squares suffer.
-        centered = values - values[:, :1]  # so that a constant target has a variance of exactly zero
-        shift = weights @ centered / (self._weight or 1)
-        centered -= shift[:, None]
-        self._mean = np.vstack([values[:, 0] + shift, weights @ absolute / (self._weight or 1)])
-        self._deviation = np.vstack([weights @ np.square(centered, out=centered), np.zeros_like(self._largest)])
-        return True
+    def _merge(self, weight: float, mean: np.ndarray, deviation: np.ndarray, largest: np.ndarray) -> None:
+        """Means and squared deviations merge without the loss of precision that sums of squares suffer."""
+        share, shift = weight / ((self._weight + weight) or 1), mean - self._mean
+        self._deviation = self._deviation + deviation + shift * (shift * (self._weight * share))
+        self._mean = self._mean + shift * share
+        self._weight += weight
+        self._largest = np.maximum(self._largest, largest)
 
     def update(self, other: Self) -> None:
         self._check_mergeable(other)
         if self._mean.shape != other._mean.shape:
             raise ValueError(f"Cannot merge metrics of {len(other._largest)} outputs into {len(self._largest)}.")
-        share = other._weight / ((self._weight + other._weight) or 1)
-        shift = other._mean - self._mean
-        self._deviation = self._deviation + other._deviation + shift**2 * (self._weight * share)
-        self._mean = self._mean + shift * share
-        self._weight += other._weight
-        self._largest = np.maximum(self._largest, other._largest)
+        self._summarize()
+        other._summarize()
+        self._merge(other._weight, other._mean, other._deviation, other._largest)
         if self._errors is None or other._errors is None:
             self._errors = None
         else:
@@ -134,6 +135,7 @@ class RegressionMetrics(Metrics):
         Returns:
             A number, or with `multi` an array with one for each output.
         """
+        self._summarize()
         return self._report(self._mean[_ABSOLUTE])
 
     @metric("mse")
@@ -162,8 +164,13 @@ class RegressionMetrics(Metrics):
             A number, or with `multi` an array with one for each output.
         """
         least = np.finfo(float).eps
-        total = sum(each @ (abs(errors) / np.maximum(abs(targets), least)) for targets, errors, each in self._chunks())
-        return self._report(np.asarray(total) / (self._weight or 1))
+        total, weight = np.zeros_like(self._largest), 0.0
+        for targets, errors, weights in self._chunks():
+            ratios = np.abs(targets)
+            np.divide(errors, np.maximum(ratios, least, out=ratios), out=ratios)
+            total += weights @ np.abs(ratios, out=ratios)
+            weight += weights.sum()
+        return self._report(total / (weight or 1))
 
     def max_error(self) -> Any:
         """The largest absolute error.
@@ -171,6 +178,7 @@ class RegressionMetrics(Metrics):
         Returns:
             A number, or with `multi` an array with one for each output.
         """
+        self._summarize()
         return self._largest.copy() if self._multi else float(self._largest.max())
 
     @metric("r2")
@@ -189,6 +197,7 @@ class RegressionMetrics(Metrics):
         Returns:
             A number, or with `multi` an array with one for each output.
         """
+        self._summarize()
         return self._explained(self._deviation[_ERROR])
 
     def median_absolute_error(self) -> Any:
@@ -227,6 +236,7 @@ class RegressionMetrics(Metrics):
         return plot_predictions(targets, targets + errors)
 
     def _squared_error(self) -> Any:
+        self._summarize()
         return self._deviation[_ERROR] + self._weight * self._mean[_ERROR] ** 2
 
     def _explained(self, unexplained: np.ndarray) -> Any:
@@ -238,15 +248,30 @@ class RegressionMetrics(Metrics):
         """Each item's target, error and weight."""
         return [np.concatenate(each) for each in zip(*self._chunks(), strict=True)]
 
-    def _chunks(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def _chunks(self) -> list[_Chunk]:
         if self._errors is None:
             raise ValueError("This needs each item's error, which keep_errors=False discards.")
         return self._errors
 
     def _report(self, per_output: np.ndarray) -> Any:
-        if not self._weight:
+        if not (self._weight or any(weights.any() for *_, weights in self._errors or ())):
             raise ValueError("The items' weights sum to zero.")
         return per_output.copy() if self._multi else float(per_output.mean())
+
+
+def _read_chunks(targets: np.ndarray, predictions: np.ndarray, weights: np.ndarray | None) -> Iterator[_Chunk]:
+    """Chunks that are small enough to stay in the processor's cache."""
+    step = max(1, _CHUNK * len(targets) // targets.size)
+    for start in range(0, len(targets), step):
+        rows = slice(start, start + step)
+        own = np.array(targets[rows], float)
+        with np.errstate(invalid="ignore"):
+            errors = np.subtract(predictions[rows], own, dtype=float, casting="unsafe")
+        if not np.isfinite(errors).all():
+            _refuse_infinite(targets, predictions)
+            raise OverflowError("An error is too large for a float.")
+        count = len(own)
+        yield own.reshape(count, -1), errors.reshape(count, -1), _ONES[:count] if weights is None else weights[rows]
 
 
 def _refuse_infinite(targets: np.ndarray, predictions: np.ndarray) -> None:

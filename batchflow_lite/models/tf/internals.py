@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from keras.src.random import seed_generator
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.trainers.trainer import model_supports_jit
@@ -200,6 +201,19 @@ def is_excluded_from_weight_decay(optimizer: Any, weight: Any) -> bool:
 
 #: The class that defines the methods of a `tf.Variable`.
 ResourceVariable = resource_variable_ops.BaseResourceVariable
+
+
+def is_in_xla() -> bool:
+    """Whether XLA will compile the graph that is being traced."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def materialized(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, which XLA does not fuse with the operations that use them."""
+    if not is_in_xla():
+        return list(tensors)
+    # Only XLA has the operation, and a user's `tf.function` may keep this trace for use outside XLA.
+    return list(tf.function(lambda *each: xla.optimization_barrier(*each), jit_compile=True, autograph=False)(*tensors))
 
 
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:

@@ -18,7 +18,7 @@ from batchflow_lite.models.fused.checks import RangeCheck
 from batchflow_lite.models.fused.feeds import FeedMapping, fill, numbers_in
 from batchflow_lite.models.tf.compilation.layer_calls import find_layers, keeping_weights, recording
 from batchflow_lite.models.tf.config import apply_input_config
-from batchflow_lite.models.tf.internals import mask_of, with_mask
+from batchflow_lite.models.tf.internals import is_in_xla, mask_of, with_mask
 from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 from batchflow_lite.models.tf.kernels.padding import Padding
 from batchflow_lite.models.tf.network import Network
@@ -131,8 +131,10 @@ class StepFunction:
     def _prepare_update(self) -> None:
         self._optimizer = self.network.optimizer
         update = functools.partial(apply_gradients, self._optimizer, self._model.trainable_weights)
-        # Most of a trace is the optimizer's, so all batch sizes share that part.
-        self._update = update if self._model.run_eagerly else tf.function(update, autograph=False)
+        # Most of a trace is the optimizer's, so all batch sizes share that part. XLA gets other forms.
+        self._updates = {
+            xla: update if self._model.run_eagerly else tf.function(update, autograph=False) for xla in (False, True)
+        }
 
     def _set_learning_rate(self, tensors: Sequence[tf.Tensor]) -> None:
         if self.mapping.learning_rate is not None:
@@ -153,7 +155,7 @@ class StepFunction:
             whole = self._data_loss(tensors, output, reduce=True) + self._regularization()
             problem = f"{DIVIDED}, the loss must be a mean over items, but its value on the whole batch is another."
             failures[problem] = abs(whole - loss) > 1e-6 + (1e-2 if network.precision else 1e-4) * abs(whole)
-        self._update(gradients, network.clip_value)
+        self._updates[is_in_xla()](gradients, network.clip_value)
         return loss, output
 
     def _has_unknown_loss(self) -> bool:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from keras.optimizers import Adam, AdamW
 
-from batchflow_lite.models.tf.internals import adam_slots
+from batchflow_lite.models.tf.internals import adam_slots, is_in_xla, materialized
+
+#: A smaller weight gains less from a flat update than its further kernels cost.
+MIN_FLAT_SIZE = 2**13
 
 
 def update_step(original: Callable[..., Any], optimizer: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
@@ -23,19 +27,33 @@ def update_step(original: Callable[..., Any], optimizer: Any, gradient: Any, var
         for slot, beta, values in zip(slots, betas, (gradient.values, tf.square(gradient.values)), strict=True):
             slot.scatter_add(tf.IndexedSlices(values * ((1 - beta) / beta), gradient.indices))
         gradient = tf.zeros(variable.shape)
-    step = tf.cast(optimizer.iterations + 1, tf.float32)
+    step, rate = tf.cast(optimizer.iterations + 1, tf.float32), tf.cast(learning_rate, tf.float32)
+    if is_in_xla() and math.prod(variable.shape) >= MIN_FLAT_SIZE:
+        rate *= tf.sqrt(1 - betas[1] ** step) / (1 - betas[0] ** step)
+        _update_flat([variable, *slots], gradient, rate, betas, optimizer.epsilon)
+        return
     tf.raw_ops.ResourceApplyAdam(
         var=variable.handle,
         m=slots[0].handle,
         v=slots[1].handle,
         beta1_power=betas[0] ** step,
         beta2_power=betas[1] ** step,
-        lr=tf.cast(learning_rate, tf.float32),
+        lr=rate,
         beta1=betas[0],
         beta2=betas[1],
         epsilon=optimizer.epsilon,
         grad=gradient,
     )
+
+
+def _update_flat(variables: Sequence[Any], gradient: Any, rate: Any, betas: Sequence[float], epsilon: float) -> None:
+    """XLA vectorizes only along the last axis, and badly if that is short, as an embedding's is."""
+    weight, first, second, gradient = materialized([tf.reshape(each, [-1]) for each in (*variables, gradient)])
+    first += (gradient - first) * (1 - betas[0])
+    second += (tf.square(gradient) - second) * (1 - betas[1])
+    weight -= first * rate / (tf.sqrt(second) + epsilon)
+    for variable, value in zip(variables, materialized([weight, first, second]), strict=True):
+        variable.assign(tf.reshape(value, variable.shape))
 
 
 def _is_plain(optimizer: Any, gradient: Any, variable: Any) -> bool:

@@ -6,21 +6,23 @@ The product with the inputs is taken for all time steps before the loop, and the
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras import layers
 
-from batchflow_lite.models.tf.internals import gradient_order
+from batchflow_lite.models.tf.internals import gradient_order, materialized
+from batchflow_lite.models.tf.kernels.chunks import Chunks, Tensors, as_matrix
 from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: A plain graph compiles this many time steps, and repeats them for a sequence of any length.
 CHUNK_STEPS = 16
+#: A chunk has about this many products in a time step. With fewer items in each, more of the padding is skipped.
+CHUNK_PRODUCTS, MIN_CHUNK_ROWS = 2**20, 16
 _LAYERS = (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)
 _CELLS = (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell)
-
-Tensors = list[tf.Tensor]
 
 
 class Cell(NamedTuple):
@@ -73,9 +75,9 @@ def inner_loop(
     sequences = _time_major(sequences, layer.go_backwards)
     mask = None if mask is None else _time_major(tf.cast(mask, tf.bool)[..., None], layer.go_backwards)
     bias, *recurrent_bias = tf.unstack(bias) if bias.shape.rank == 2 else [bias]
-    activations = Cell(type(cell), cell.activation, getattr(cell, "recurrent_activation", cell.activation))
+    passes = _passes(layer, sequences, mask, batch_size, has_gradient=order == 1)
     weights = [kernel, bias, recurrent_kernel, *recurrent_bias]
-    outputs, *states = _recur(activations, sequences, mask, states, weights, batch_size, has_gradient=order == 1)
+    outputs, *states = _recur(passes, sequences, mask, states, weights, has_gradient=order == 1)
     last = states[0]
     if mask is not None:  # a masked step repeats the output before it, which is zero until the first real step
         is_zeroed = layer.zero_output_for_mask
@@ -112,21 +114,15 @@ def _time_major(values: tf.Tensor, reverse: bool) -> tf.Tensor:
 
 
 def _recur(
-    cell: Cell,
+    passes: Sequence[Callable[..., Scanned]],
     sequences: tf.Tensor,
     mask: tf.Tensor | None,
     states: Tensors,
     weights: Tensors,
-    batch_size: int | None,
     has_gradient: bool,
 ) -> Tensors:
     """The output at each time step, and the last states."""
-    forward, backward = (
-        functools.partial(_in_plain_graph, _compiled(each, cell, has_gradient), batch_size, each is _backward)
-        if batch_size
-        else functools.partial(each, cell, has_gradient)
-        for each in (_forward, _backward)
-    )
+    forward, backward = passes
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def recur(*tensors: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
@@ -182,23 +178,19 @@ def _backward(
         return [of_output, *found[1:count]], found[count:]
 
     of_first, of_gates = _scan(step, upstream, [of_outputs, *saved, *([] if mask is None else [mask])], reverse=True)
-    of_projected, of_recurrent = _rows(of_gates[0]), _rows(of_gates[-1])
+    of_projected, of_recurrent = as_matrix(of_gates[0]), as_matrix(of_gates[-1])
     of_weights = [
-        tf.matmul(_rows(inputs), of_projected, transpose_a=True),
+        tf.matmul(as_matrix(inputs), of_projected, transpose_a=True),
         tf.reduce_sum(of_projected, 0),
-        tf.matmul(_rows(saved[0]), of_recurrent, transpose_a=True),
+        tf.matmul(as_matrix(saved[0]), of_recurrent, transpose_a=True),
         *(tf.reduce_sum(of_recurrent, 0) for _ in recurrent_bias),
     ]
     return of_first, [_project(of_gates[0], tf.transpose(kernel))], of_weights
 
 
-def _rows(values: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(values, (-1, values.shape[-1]))
-
-
 def _project(values: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(values)
-    projected = tf.reshape(_rows(values) @ kernel, (shape[0], shape[1], kernel.shape[1]))
+    projected = tf.reshape(as_matrix(values) @ kernel, (shape[0], shape[1], kernel.shape[1]))
     return tf.ensure_shape(projected, (*values.shape[:2], kernel.shape[1]))
 
 
@@ -213,7 +205,8 @@ def _scan(
 
     def body(number: tf.Tensor, states: Tensors, arrays: list[tf.TensorArray]) -> Any:
         time = length - 1 - number if reverse else number
-        new, values = traced(states, *(tf.gather(each, time) for each in sequences))
+        # XLA does not vectorize a kernel into which it has fused a slice at a computed place.
+        new, values = traced(states, *materialized([tf.gather(each, time) for each in sequences]))
         new = [tf.ensure_shape(each, old.shape) for each, old in zip(new, states, strict=True)]
         return number + 1, new, [array.write(time, each) for array, each in zip(arrays, values, strict=True)]
 
@@ -232,42 +225,36 @@ def _compiled(function: Callable[..., Scanned], cell: Cell, saves: bool) -> Call
     )
 
 
-def _in_plain_graph(
+def _in_chunks(
     compiled: Callable[..., Scanned],
-    batch_size: int,
+    chunks: Chunks,
     reverse: bool,
     weights: Tensors,
     states: Tensors,
     sequences: Tensors,
     mask: tf.Tensor | None,
 ) -> Scanned:
-    """XLA compiles each shape anew, so pad the items to `batch_size` times a power of two, and the time to chunks."""
-    known_length, known_items = sequences[0].shape[:2]
-    length, items = tf.unstack(tf.shape(sequences[0])[:2])
-    sizes = tf.constant(sorted({max(1, batch_size * 2**power // 2**10) for power in range(20)} | {2**30}))
-    more_items = 0 if known_items else tf.reduce_min(tf.where(sizes >= items, sizes, 2**30)) - items
-    more_steps = 0 if known_length else -length % CHUNK_STEPS
-    if mask is None and not known_length:
-        mask = tf.ones((length, items, 1), tf.bool)
+    last, (joined, *saved), sums = chunks.scan(functools.partial(compiled, weights), states, sequences, reverse)
+    last = [tf.ensure_shape(each, old.shape) for each, old in zip(last, states, strict=True)]
+    return last, [tf.ensure_shape(joined, (*sequences[0].shape[:2], None)), *saved], sums
 
-    def padded(values: tf.Tensor) -> tf.Tensor:
-        return tf.pad(values, [[0, more_steps], [0, more_items], [0, 0]][-values.shape.rank :])
 
-    def chunks(values: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(values, (-1, CHUNK_STEPS, items + more_items, values.shape[-1]))
-
-    def step(carried: Tensors, *chunk: tf.Tensor) -> tuple[Tensors, Tensors]:
-        new, values, sums = compiled(weights, carried[: len(states)], list(chunk[:-1]), chunk[-1])
-        return [*new, *(each + old for each, old in zip(sums, carried[len(states) :], strict=True))], values
-
-    states, sequences = [*map(padded, states)], [*map(padded, sequences)]
-    mask = None if mask is None else padded(mask)
-    if known_length:
-        last, values, sums = compiled(weights, states, sequences, mask)
-    else:
-        zeros = [tf.zeros_like(each) for each in weights if reverse]
-        carried, values = _scan(step, [*states, *zeros], [*map(chunks, (*sequences, mask))], reverse)
-        last, sums = carried[: len(states)], carried[len(states) :]
-        values = [tf.reshape(each, (-1, items + more_items, each.shape[-1])) for each in values]
-    values = [tf.ensure_shape(each[:length, :items], (known_length, known_items, each.shape[-1])) for each in values]
-    return [tf.ensure_shape(each[:items], (known_items, each.shape[-1])) for each in last], values, sums
+def _passes(
+    layer: Any, sequences: tf.Tensor, mask: tf.Tensor | None, batch_size: int | None, has_gradient: bool
+) -> list[Callable[..., Scanned]]:
+    """The forward and the backward pass."""
+    own = layer.cell
+    cell = Cell(type(own), own.activation, getattr(own, "recurrent_activation", own.activation))
+    if not batch_size:
+        return [functools.partial(each, cell, has_gradient) for each in (_forward, _backward)]
+    compiled = [_compiled(each, cell, has_gradient) for each in (_forward, _backward)]
+    if sequences.shape.is_fully_defined():
+        return compiled
+    rows = max(MIN_CHUNK_ROWS, min(batch_size, CHUNK_PRODUCTS // math.prod(own.recurrent_kernel.shape)))
+    counts = tf.ones(tf.shape(sequences)[:2], tf.bool) if mask is None else mask[..., 0]
+    repeats_outputs = layer.return_sequences and not layer.zero_output_for_mask
+    chunks = Chunks(counts, sequences.shape[0] or CHUNK_STEPS, rows, keeps_tail=repeats_outputs)
+    return [
+        functools.partial(_in_chunks, each, chunks, reverse)
+        for reverse, each in zip((False, True), compiled, strict=True)
+    ]

@@ -5,15 +5,17 @@ from keras import layers
 
 from batchflow_lite import DivergenceError
 from batchflow_lite.models.tf import TFModel
+from batchflow_lite.models.tf.kernels.adam import MIN_FLAT_SIZE
 from tests.support import assert_close, assert_same, state_of
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 6])
 def test_an_embedding_with_repeated_ids_takes_the_steps_of_keras(seed):
     random = np.random.default_rng(seed)
     rows, width = random.integers(5, 30), int(random.integers(1, 5))
+    rows *= MIN_FLAT_SIZE if seed > 3 else 1
     settings = {"learning_rate": 0.05, "beta_1": random.uniform(0.1, 0.95), "beta_2": random.uniform(0.5, 0.999)}
-    kind = keras.optimizers.AdamW if seed > 1 else keras.optimizers.Adam
+    kind = keras.optimizers.AdamW if seed % 4 > 1 else keras.optimizers.Adam
     ours, theirs = (
         keras.Sequential([keras.Input((6,)), layers.Embedding(rows, width), layers.Flatten(), layers.Dense(1)])
         for _ in "ab"

@@ -45,11 +45,13 @@ def traced(function, form, arguments):
 
 
 def arguments_for(layer, random, is_masked, states):
-    items, steps = random.integers(1, 10), random.integers(1, 40)
+    items, steps = random.integers(1, 40), random.integers(1, 60)
     x = tf.constant(random.normal(size=(items, steps, 3)), tf.float32)
     layer.build(x.shape)
     layer.set_weights([random.normal(0, 0.3, each.shape) for each in layer.weights])
-    mask = tf.constant(random.random((items, steps)) < random.random((items, 1))) if is_masked else None
+    first, last = np.sort(random.integers(steps + 1, size=(2, items, 1)), 0)
+    is_inside = (first <= np.arange(steps)) & (np.arange(steps) < last)
+    mask = tf.constant(is_inside & (random.random((items, steps)) < 0.8)) if is_masked else None
     return x, mask, [tf.constant(random.normal(size=(items, 4)), tf.float32) for _ in range(states)], 0.7
 
 
@@ -71,6 +73,17 @@ def test_outputs_and_gradients_are_those_of_keras(seed):
     assert_close(function(*arguments), differentiated(layer)(*arguments), 2e-4)
 
 
+@pytest.mark.parametrize(("is_zeroed", "go_backwards"), [(False, False), (False, True), (True, False)])
+def test_skipping_the_padding_changes_nothing(is_zeroed, go_backwards):
+    layer = layers.LSTM(
+        4, return_sequences=True, return_state=True, zero_output_for_mask=is_zeroed, go_backwards=go_backwards
+    )
+    x, mask, states, factor = arguments_for(layer, np.random.default_rng(0), True, 2)
+    function = traced(differentiated(layer), "any shape", (x, mask, states, factor))
+    for each in (mask, tf.zeros_like(mask), tf.ones_like(mask)):
+        assert_close(function(x, each, states, factor), differentiated(layer)(x, each, states, factor), 2e-4)
+
+
 @pytest.mark.parametrize("form", ["XLA", "any shape"])
 def test_prediction_is_that_of_keras(form):
     layer = layers.Bidirectional(layers.GRU(4, return_sequences=True, dropout=0.5))
@@ -80,6 +93,14 @@ def test_prediction_is_that_of_keras(form):
         return layer(x, initial_state=states, mask=mask)
 
     assert_close(traced(predict, form, arguments)(*arguments), predict(*arguments))
+
+
+def test_a_users_function_that_was_traced_for_xla_still_runs_without_it():
+    layer = layers.GRU(4)
+    arguments = arguments_for(layer, np.random.default_rng(0), False, 1)
+    own = tf.function(layer.__call__, autograph=False)
+    traced(lambda x, *_: own(x), "XLA", arguments)
+    assert_close([tf.function(lambda x: own(x))(arguments[0])], [layer(arguments[0])])
 
 
 def test_dropout_draws_the_mask_of_keras():
