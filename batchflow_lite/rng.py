@@ -58,7 +58,8 @@ def permutation(random: np.random.Generator, count: int) -> np.ndarray:
         return random.permutation(count)
     keys, bits = random.bit_generator.random_raw(count), np.uint64(count.bit_length())
     keys <<= bits
-    keys |= np.arange(count, dtype=np.uint64)
+    for start in range(0, count, _MANY):  # all at once, the numbers would cost as much in page faults as the sort
+        keys[start : start + _MANY] |= np.arange(start, min(start + _MANY, count), dtype=np.uint64)
     keys.sort()
     keys &= (np.uint64(1) << bits) - np.uint64(1)
     return np.asarray(keys.view(np.int64))

@@ -142,6 +142,14 @@ def stacked(width, length, batch_size):
     return Architecture(body, (length, 12), batch_size)
 
 
+def convolutional_recurrent(width, length, batch_size):
+    def body(x):
+        x = layers.MaxPooling1D()(layers.Conv1D(width, 5, activation="relu")(x))
+        return layers.Dense(width, "relu")(layers.LSTM(width)(x))
+
+    return Architecture(body, (length, 6), batch_size)
+
+
 def text_convolutions(width, length, batch_size):
     def body(x):
         x = layers.Embedding(10_000, width)(x)
@@ -181,6 +189,7 @@ TUNED = _named(
         "transformer": (transformer(32, 32, 32), transformer(128, 64, 32)),
         "bidirectional LSTM": (bidirectional(32, 40, 32), bidirectional(128, 100, 32)),
         "LSTM, changing length": (changing_length(32, 32), changing_length(128, 64)),
+        "stacked GRU": (stacked(24, 30, 48), stacked(96, 80, 64)),
         "embedding": (embedding(10_000, 16, 128), embedding(100_000, 32, 256)),
         "wide MLP": (wide(256, 64), wide(1024, 256)),
         "ResNet50": tuple(stock(applications.ResNet50, side, True) for side in (32, 64)),
@@ -190,7 +199,7 @@ TUNED = _named(
 #: No rule of the library was tuned on these.
 HELD_OUT = _named(
     {
-        "stacked GRU": (stacked(24, 30, 48), stacked(96, 80, 64)),
+        "CNN and LSTM": (convolutional_recurrent(20, 48, 32), convolutional_recurrent(80, 160, 48)),
         "text CNN": (text_convolutions(24, 50, 32), text_convolutions(96, 120, 50)),
         "vision transformer": (vision_transformer(32, 16, 24), vision_transformer(96, 32, 32)),
         "autoencoder": (autoencoder(8, 24, 32), autoencoder(32, 48, 32)),

@@ -36,8 +36,14 @@ def measure(title):
         for items in (size // 10, size):
             for call in make(items):
                 call()
-                peak, first = _peak_of(call), seconds(call)
-                print(statistics.median([first, *(seconds(call) for _ in range(min(20, int(1 / first))))]), peak)
+                peak, first = _peak_of(call), _seconds(call)
+                print(statistics.median([first, *(_seconds(call) for _ in range(min(20, int(1 / first))))]), peak)
+
+
+def _seconds(call):
+    """With the last result freed first, or a side whose objects refer to each other could not reuse its memory."""
+    gc.collect(1)
+    return seconds(call)
 
 
 def _peak_of(call):
@@ -252,7 +258,10 @@ def _image_actions():
 
     return {
         "resize": (p.resize(shape=(40, 56)), lambda x: x.resize((56, 40), linear)),
-        "crop": (p.crop("random", 40), lambda x: x.crop((*(at := RANDOM.integers(8, size=2)), *(at + 40)))),
+        "crop": (
+            p.crop("random", 40),
+            lambda x: x.crop((np.tile(RANDOM.integers(8, size=2), 2) + np.repeat([0, 40], 2)).tolist()),
+        ),
         "pad": (p.pad(4), lambda x: ImageOps.expand(x, 4)),
         "flip": (p.flip(), ImageOps.mirror),
         "shift": (

@@ -68,6 +68,7 @@ def _twin(layer, shape):
         "GlobalAveragePooling2D": lambda: Apply(lambda x: x.mean((2, 3))),
         "GlobalMaxPooling1D": lambda: Apply(lambda x: x.amax(1)),
         "LayerNormalization": lambda: nn.LayerNorm(channels),
+        "MaxPooling1D": lambda: Apply(lambda x: functional.max_pool1d(x.mT, layer.pool_size).mT),
         "MaxPooling2D": lambda: nn.MaxPool2d(layer.pool_size, layer.strides),
         "ReLU": lambda: nn.ReLU6(inplace=True) if layer.max_value else nn.ReLU(inplace=True),
         "Reshape": lambda: Apply(lambda x: x.flatten(2).mT),

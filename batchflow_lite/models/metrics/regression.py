@@ -262,11 +262,13 @@ class RegressionMetrics(Metrics):
 def _read_chunks(targets: np.ndarray, predictions: np.ndarray, weights: np.ndarray | None) -> Iterator[_Chunk]:
     """Chunks that are small enough to stay in the processor's cache."""
     step = max(1, _CHUNK * len(targets) // targets.size)
+    kept = np.empty((2, *targets.shape))  # one large block costs far fewer page faults than many small ones
     for start in range(0, len(targets), step):
         rows = slice(start, start + step)
-        own = np.array(targets[rows], float)
+        own, errors = kept[:, rows]
+        own[:] = targets[rows]
         with np.errstate(invalid="ignore"):
-            errors = np.subtract(predictions[rows], own, dtype=float, casting="unsafe")
+            np.subtract(predictions[rows], own, out=errors, dtype=float, casting="unsafe")
         if not np.isfinite(errors).all():
             _refuse_infinite(targets, predictions)
             raise OverflowError("An error is too large for a float.")

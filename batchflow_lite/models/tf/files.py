@@ -200,7 +200,7 @@ def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mod
             warnings.filterwarnings("ignore", ".*includes a `lambda`")
             warnings.filterwarnings("ignore", ".*has not yet been built")  # its own step has built it, with no call
             keras.saving.save_model(network.model, path)
-        if all(is_standard(each) and not isinstance(each, keras.Function) for each in parts_in(network.model)):
+        if _is_stack(network.model) and all(map(is_standard, parts_in(network.model))):
             return network.model
         with in_precision(network.precision), internals.safe_mode(safe_mode):
             copy = _load(path, custom, safe_mode)
@@ -224,6 +224,13 @@ def _save_checked(network: Network, path: Path, custom: dict[str, Any], safe_mod
             f"The model would not load again, so it was not saved.{advice if custom else ''} The cause: {cause}"
         ) from error
     return copy
+
+
+def _is_stack(layer: keras.Layer) -> bool:
+    """Whether its layers follow one another. In other graphs, calls have arguments that Keras may fail to store."""
+    if isinstance(layer, keras.Sequential):
+        return all(map(_is_stack, layer.layers))
+    return not any(isinstance(each, keras.Model) for each in (layer, *internals.layers_in(layer)))
 
 
 def _sample(network: Network) -> Any:
