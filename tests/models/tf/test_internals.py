@@ -109,6 +109,26 @@ def test_an_optimizer_tells_its_weights_rate_and_exclusions():
     assert internals.rate_of(keras.optimizers.SGD(schedule)) is schedule
 
 
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_trace_knows_whether_xla_will_compile_it(xla):
+    def step(x):
+        return internals.is_in_xla(), internals.materialized([x + 1])[0]
+
+    is_in_xla, value = tf.function(step, jit_compile=xla)(tf.constant(1.0))
+    assert (bool(is_in_xla), float(value)) == (xla, 2)
+
+
+def test_the_tapes_that_watch_a_tensor_are_counted():
+    x = tf.constant(1.0)
+    with tf.GradientTape() as outer, tf.GradientTape() as inner:
+        orders = [internals.gradient_order([x])]
+        inner.watch(x)
+        orders.append(internals.gradient_order([x]))
+        outer.watch(x)
+        orders.append(internals.gradient_order([x]))
+    assert orders == [0, 1, 2]
+
+
 def test_a_flat_call_takes_arguments_and_then_captures():
     factor = tf.Variable(3.0)
     function = tf.function(lambda x: [x * factor, x + 1]).get_concrete_function(tf.TensorSpec(()))

@@ -13,7 +13,7 @@ class Chunks:
     """Each chunk has some consecutive time steps of some items. Items are left out of those where they are masked.
 
     Args:
-        mask: For each time step and item, whether it counts.
+        mask: For each time step and item, whether it is real.
         steps: The time steps in a chunk.
         rows: The items in a chunk.
         keeps_tail: Keep an item in all the chunks after its first, even where it is masked.

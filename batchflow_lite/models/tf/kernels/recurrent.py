@@ -19,8 +19,10 @@ from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: A plain graph compiles this many time steps, and repeats them for a sequence of any length.
 CHUNK_STEPS = 16
-#: A chunk has about this many products in a time step. With fewer items in each, more of the padding is skipped.
-CHUNK_PRODUCTS, MIN_CHUNK_ROWS = 2**20, 16
+#: From this many products in a time step, a masked batch is taken in halves, since its long items often fit in one.
+MIN_PRODUCTS_TO_HALVE = 2**21
+#: Later batches may be larger than the first.
+MIN_CHUNK_ROWS = 8
 _LAYERS = (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)
 _CELLS = (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell)
 
@@ -250,10 +252,11 @@ def _passes(
     compiled = [_compiled(each, cell, has_gradient) for each in (_forward, _backward)]
     if sequences.shape.is_fully_defined():
         return compiled
-    rows = max(MIN_CHUNK_ROWS, min(batch_size, CHUNK_PRODUCTS // math.prod(own.recurrent_kernel.shape)))
-    counts = tf.ones(tf.shape(sequences)[:2], tf.bool) if mask is None else mask[..., 0]
+    halves = mask is not None and batch_size * math.prod(own.recurrent_kernel.shape) >= MIN_PRODUCTS_TO_HALVE
+    rows = max(MIN_CHUNK_ROWS, -(-batch_size // 2) if halves else batch_size)
+    is_real = tf.ones(tf.shape(sequences)[:2], tf.bool) if mask is None else mask[..., 0]
     repeats_outputs = layer.return_sequences and not layer.zero_output_for_mask
-    chunks = Chunks(counts, sequences.shape[0] or CHUNK_STEPS, rows, keeps_tail=repeats_outputs)
+    chunks = Chunks(is_real, sequences.shape[0] or CHUNK_STEPS, rows, keeps_tail=repeats_outputs)
     return [
         functools.partial(_in_chunks, each, chunks, reverse)
         for reverse, each in zip((False, True), compiled, strict=True)
