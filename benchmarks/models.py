@@ -84,6 +84,7 @@ def _draw(rows, path):
         axes.plot(gains, names, marker, label=label, zorder=3 if side == "ours" else 2)
     axes.axvline(1, color="grey")
     axes.set(xscale="log", xlabel="Training speed relative to Keras fit (* held out from tuning)", ylim=(len(rows), -1))
+    axes.set_xticks([0.2, 0.5, 1, 2, 5, 10, 20])
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)

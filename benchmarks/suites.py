@@ -136,6 +136,8 @@ def reading():
 
 
 def large_tables():
+    # Arrow's allocator would reserve 1 GiB that it never touches, and the cap would count that.
+    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64MiB")
     rows = {}
     for share in (0.1, 1):
         with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ import batchflow_lite.tables.reading
 from batchflow_lite import B, Dataset, Pipeline
 from benchmarks import cars
 
-#: TensorFlow and Arrow take about half of this before there is any table.
+#: TensorFlow and Arrow take about a third of this before there is any table.
 HEAP_CAP = 2 * 2**30
 LARGE_COLUMNS = [f"x{number}" for number in range(127)]
 

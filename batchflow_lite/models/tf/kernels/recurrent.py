@@ -19,8 +19,8 @@ from batchflow_lite.models.tf.kernels.dependence import Dependence, declare
 
 #: A plain graph compiles this many time steps, and repeats them for a sequence of any length.
 CHUNK_STEPS = 16
-#: From this many products in a time step, a masked batch is taken in halves, since its long items often fit in one.
-MIN_PRODUCTS_TO_HALVE = 2**21
+#: From this many products in a time step, a masked batch is taken in parts, since its long items often fit in one.
+MIN_PRODUCTS_TO_DIVIDE, PARTS, MIN_PART_ROWS = 2**21, 4, 16
 #: Later batches may be larger than the first.
 MIN_CHUNK_ROWS = 8
 _LAYERS = (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN)
@@ -252,8 +252,9 @@ def _passes(
     compiled = [_compiled(each, cell, has_gradient) for each in (_forward, _backward)]
     if sequences.shape.is_fully_defined():
         return compiled
-    halves = mask is not None and batch_size * math.prod(own.recurrent_kernel.shape) >= MIN_PRODUCTS_TO_HALVE
-    rows = max(MIN_CHUNK_ROWS, -(-batch_size // 2) if halves else batch_size)
+    rows = max(MIN_CHUNK_ROWS, batch_size)
+    if mask is not None and rows * math.prod(own.recurrent_kernel.shape) >= MIN_PRODUCTS_TO_DIVIDE:
+        rows = min(rows, max(MIN_PART_ROWS, math.ceil(rows / PARTS)))
     is_real = tf.ones(tf.shape(sequences)[:2], tf.bool) if mask is None else mask[..., 0]
     repeats_outputs = layer.return_sequences and not layer.zero_output_for_mask
     chunks = Chunks(is_real, sequences.shape[0] or CHUNK_STEPS, rows, keeps_tail=repeats_outputs)
