@@ -13,10 +13,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 from keras.src.random import seed_generator
 from keras.src.saving.serialization_lib import SafeModeScope
 from keras.src.trainers.trainer import model_supports_jit
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.autograph.impl.api import convert
