@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import types
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ _C_READERS = frozenset(
     "imread imreadmulti VideoCapture File read_file TFRecordDataset read_table read_parquet read_feather ParquetFile "  # noqa: SIM905
     "memory_map open_dataset ReadImage soundfile SoundFile safe_open connect".split()
 )
+#: With this many paths in one folder, as a column has, a fingerprint may not have kept them all.
+_MANY_PATHS = 100
 
 _recorders: list[FileRecorder] = []
 
@@ -81,10 +84,21 @@ def paths_in(fingerprints: Collection[Fingerprint], in_workers: bool = False) ->
     code = (part for each in fingerprints for part in each.objects if isinstance(part, types.CodeType))
     if not in_workers and all(_C_READERS.isdisjoint(each.co_names) for each in code):
         return strings
-    named = (each if os.path.isdir(each) else os.path.dirname(each) for each in strings)  # noqa: PTH112, PTH120
-    folders = {Path(each).resolve() for each in filter(os.path.isdir, named)} - {Path.cwd(), *Path.cwd().parents}
+    folders = {each.resolve() for each in filter(os.path.isdir, _folders_in(strings))}
+    folders -= {Path.cwd(), *Path.cwd().parents}
     own = (each for each in folders if not f"{each}{os.sep}".startswith(_SYSTEM))
     return strings | {str(file) for folder in own for file in folder.rglob("*") if "__pycache__" not in file.parts}
+
+
+def _folders_in(strings: Iterable[str]) -> Iterator[Path]:
+    """The folders that these may stand for. One whole path of a file says nothing of its neighbours."""
+    paths = list(map(Path, strings))
+    counts = Counter(path.parent for path in paths)
+    for path in paths:
+        if os.path.isdir(path):  # noqa: PTH112  # it never raises
+            yield path
+        elif not path.suffix or set(path.name) & set("{%") or counts[path.parent] >= _MANY_PATHS:
+            yield path.parent
 
 
 def path_digest(path: str) -> str | None:

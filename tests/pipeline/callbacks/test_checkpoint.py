@@ -13,6 +13,8 @@ import pytest
 
 from batchflow_lite import B, Batch, C, Dataset, F, FileFormatError, I, M, R, UntrustedFileError, V
 from batchflow_lite import action as action_decorator
+from batchflow_lite.fingerprint import Fingerprint
+from batchflow_lite.opened_files import paths_in
 from batchflow_lite.storage import archive
 from tests.support import ROOT, assert_same, dense, edit_document, linear, noisy, state_of, table, training
 
@@ -371,6 +373,18 @@ def test_a_computed_path_counts_where_python_cannot_see_it_opened(tmp_path, read
     write(0, 3)
     with pytest.raises(ValueError, match=r"the file .*part_0"):
         run(3)
+
+
+def test_one_whole_path_does_not_bring_in_its_neighbours(tmp_path):
+    for name in ("a.h5", "b.h5"):
+        (tmp_path / name).write_text("data")
+
+    def files_of(path):
+        found = paths_in([Fingerprint(lambda: h5py.File(path))])
+        return sorted(os.path.basename(each) for each in filter(os.path.isfile, found))  # noqa: PTH119
+
+    assert files_of(f"{tmp_path}/a.h5") == ["a.h5"]
+    assert files_of(f"{tmp_path}/{{}}.h5") == files_of(tmp_path) == ["a.h5", "b.h5"]
 
 
 class Shaped(keras.layers.Layer):
