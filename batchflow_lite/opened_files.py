@@ -6,6 +6,7 @@ import functools
 import glob
 import importlib.util
 import os
+import re
 import sys
 import time
 import types
@@ -29,6 +30,7 @@ _C_READERS = frozenset(
 )
 #: With this many paths in one folder, as a column has, a fingerprint may not have kept them all.
 _MANY_PATHS = 100
+_ENDING = re.compile(r"[\w.-]*\.[A-Za-z]\w{0,7}")
 
 _recorders: list[FileRecorder] = []
 
@@ -87,7 +89,11 @@ def paths_in(fingerprints: Collection[Fingerprint], in_workers: bool = False) ->
     folders = {each.resolve() for each in filter(os.path.isdir, _folders_in(strings))}
     folders -= {Path.cwd(), *Path.cwd().parents}
     own = (each for each in folders if not f"{each}{os.sep}".startswith(_SYSTEM))
-    return strings | {str(file) for folder in own for file in folder.rglob("*") if "__pycache__" not in file.parts}
+    files = [file for folder in own for file in folder.rglob("*") if "__pycache__" not in file.parts]
+    # The working folder holds the whole project, so only files that end as a computed name does count there.
+    endings = tuple(filter(_ENDING.fullmatch, (re.split(r"}|%\d*[ds]", each)[-1] for each in strings)))
+    files += [file for file in Path.cwd().iterdir() if file.name.endswith(endings)]
+    return strings | set(map(str, files))
 
 
 def _folders_in(strings: Iterable[str]) -> Iterator[Path]:

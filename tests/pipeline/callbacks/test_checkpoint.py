@@ -387,6 +387,15 @@ def test_one_whole_path_does_not_bring_in_its_neighbours(tmp_path):
     assert files_of(f"{tmp_path}/{{}}.h5") == files_of(tmp_path) == ["a.h5", "b.h5"]
 
 
+@pytest.mark.parametrize("name", [lambda n: f"{n}.h5", lambda n: f"scan_{n}.h5", "{}.h5".format])
+def test_a_computed_name_in_the_working_folder_counts(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    for each in (name(1), "notes.md"):
+        (tmp_path / each).write_text("data")
+    found = paths_in([Fingerprint(lambda n: h5py.File(name(n)))])
+    assert list(filter(os.path.isfile, found)) == [str(tmp_path / name(1))]
+
+
 class Shaped(keras.layers.Layer):
     def __init__(self, factor=1.0, function=keras.ops.sin):
         super().__init__()
